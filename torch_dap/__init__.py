@@ -1,0 +1,34 @@
+"""A debugger for PyTorch that names the line that began the NaN.
+
+The names in `__all__` are the whole Python interface. They load on first use, so that importing this package
+never imports torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .engine.guards import TensorBreak, guard, step
+    from .tensors.comparison import compare
+    from .trace.reader import Trace
+
+__version__ = "0.1.0"
+__all__ = ["TensorBreak", "Trace", "compare", "guard", "step"]
+
+_HOMES = {
+    "TensorBreak": ".engine.guards",
+    "guard": ".engine.guards",
+    "step": ".engine.guards",
+    "compare": ".tensors.comparison",
+    "Trace": ".trace.reader",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name], __name__), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

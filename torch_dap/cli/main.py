@@ -1,0 +1,36 @@
+"""The entry point. Each subcommand's module has `add_arguments(parser)` and `run(arguments) -> int`."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from .. import __version__
+from .status import BAD_INPUT, CommandError
+
+SUBCOMMANDS = {
+    "run": "run a program with no editor, and report the first hit",
+    "adapter": "serve the Debug Adapter Protocol",
+    "compare": "compare two checkpoints",
+    "trace": "question a recorded run",
+    "lsp": "serve the Language Server Protocol",
+    "doctor": "check an interpreter's versions and say what to do",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(prog="torch-dap", description="Find the line that began the NaN.")
+    parser.add_argument("--version", action="version", version=f"torch-dap {__version__}")
+    subparsers = parser.add_subparsers(dest="subcommand", metavar="COMMAND", required=True)
+    for name, purpose in SUBCOMMANDS.items():
+        subparser = subparsers.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
+        # Only the chosen one is imported: some need torch, and others must never load it.
+        if words[:1] == [name]:
+            import_module(f".{name}", __package__).add_arguments(subparser)
+    arguments = parser.parse_args(words)
+    try:
+        return int(import_module(f".{arguments.subcommand}", __package__).run(arguments))
+    except CommandError as error:
+        print(f"torch-dap {arguments.subcommand}: {error}", file=sys.stderr)
+        return BAD_INPUT
