@@ -1,0 +1,37 @@
+"""The options of `run` that record a trace."""
+
+import argparse
+
+from ..trace.errors import TraceError
+from ..trace.options import RECORD_KEYS, RecordOptions
+from .status import CommandError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("recording")
+    group.add_argument("--record", metavar="DIR", help=RECORD_KEYS["folder"])
+    group.add_argument("--record-values", metavar="CONDITION", action="append", help=RECORD_KEYS["values"])
+    group.add_argument("--record-every", metavar="N", type=int, help=RECORD_KEYS["every"])
+    group.add_argument("--record-last", metavar="N", type=int, help=RECORD_KEYS["last"])
+    group.add_argument("--record-max-size", metavar="SIZE", help=RECORD_KEYS["maxSize"])
+    group.add_argument("--record-overwrite", action="store_true", default=None, help=RECORD_KEYS["overwrite"])
+
+
+def options_from(arguments: argparse.Namespace) -> RecordOptions | None:
+    """None when nothing is to be recorded. The folder is `arguments.record`."""
+    settings = {
+        "values": arguments.record_values,
+        "every": arguments.record_every,
+        "last": arguments.record_last,
+        "maxSize": arguments.record_max_size,
+        "overwrite": arguments.record_overwrite,
+    }
+    given = {key: value for key, value in settings.items() if value is not None}
+    if arguments.record is None:
+        if given:
+            raise CommandError("the --record-* options need --record DIR")
+        return None
+    try:
+        return RecordOptions.from_json(given)
+    except TraceError as error:
+        raise CommandError(str(error)) from error
