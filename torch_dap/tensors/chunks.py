@@ -1,0 +1,60 @@
+"""Walk a tensor of any size and strides in pieces, so that temporaries stay small."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+# On a CPU a piece and its temporaries fit in cache. Elsewhere each piece costs a synchronisation, so they are larger.
+_CPU_PIECE = 1 << 18
+_ACCELERATOR_PIECE = 1 << 21
+
+
+def piece_size(values: Tensor) -> int:
+    return _CPU_PIECE if values.is_cpu else _ACCELERATOR_PIECE
+
+
+def pieces(values: Tensor, limit: int | None = None) -> Iterator[Tensor]:
+    """Views of at most `limit` elements that cover `values` in row-major order. Equal shapes are cut alike."""
+    limit = limit or piece_size(values)
+    count = values.numel()
+    if count <= limit:
+        if count:
+            yield values
+        return
+    rows = limit // (count // values.shape[0])
+    if rows:
+        for start in range(0, values.shape[0], rows):
+            yield values[start : start + rows]
+    else:
+        for row in range(values.shape[0]):
+            yield from pieces(values[row], limit)
+
+
+def without_repeats(values: Tensor) -> Tensor:
+    """`values` with each broadcast (stride 0) dimension cut to length 1."""
+    for dim, stride in enumerate(values.stride()):
+        if stride == 0 and values.shape[dim] > 1:
+            values = values.narrow(dim, 0, 1)
+    return values
+
+
+def in_memory_order(values: Tensor) -> Tensor:
+    """The same elements, arranged so that `pieces` reads memory from front to back."""
+    if values.is_quantized:  # Per-channel scales are tied to an axis.
+        return values
+    values = values.permute(sorted(range(values.ndim), key=lambda dim: -values.stride(dim)))
+    return values.view(-1) if values.is_contiguous() else values
+
+
+def widest_float(values: Tensor) -> torch.dtype:
+    return torch.float32 if values.device.type == "mps" else torch.float64
+
+
+def unravel(position: int, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The index of the element at a row-major position."""
+    index = []
+    for size in reversed(shape):
+        position, coordinate = divmod(position, size)
+        index.append(coordinate)
+    return tuple(reversed(index))
