@@ -1,0 +1,53 @@
+"""The way to see everything that the engine sees, without stopping anything."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from .hits import Hit
+
+if TYPE_CHECKING:
+    from .facts import ParameterFacts
+    from .operation import Operation
+
+
+class Observer:
+    """Override what you need. Calls come from any of the program's threads, with the engine muted.
+
+    They are limited to the engine's scope. Keep no tensor, and no `Operation`, past the call.
+    An observer that raises is reported and removed.
+    """
+
+    #: True asks only for forward operations at a call stack not seen before. Such an observer costs next to
+    #: nothing, and gets no calls unless something else makes the engine watch.
+    first_pass_only = False
+
+    def wants_step(self, step: int) -> bool:
+        """False lets the engine leave this observer, and perhaps the dispatch mode, out of that step."""
+        return True
+
+    def operation(self, operation: "Operation") -> None:
+        """An operation has returned."""
+
+    def birth(self, operation: "Operation") -> None:
+        """`new_nan` or `new_inf` holds for a subject of an operation that was passed to `operation` before.
+
+        In backward this comes when the node has returned, and only if its results kept the value.
+        """
+
+    def gradients(self, parameters: "Sequence[ParameterFacts]") -> None:
+        """The outermost `backward` has returned: the subjects of `grad_norm`."""
+
+    def updated(self, parameters: "Sequence[ParameterFacts]") -> None:
+        """An optimizer has stepped: the subjects of `change`."""
+
+    def step_ended(self, step: int) -> None:
+        """The next operation belongs to the step after this one. Called for unwanted steps too."""
+
+    def harm(self, hit: Hit) -> None:
+        """What a plain `harm` would report, once for each origin line, whether or not a trigger asks for it."""
+
+    def hit(self, hit: Hit) -> None:
+        """A trigger is about to be called, which may stop or end the program."""
+
+    def close(self) -> None:
+        """Called once, on removal or when the process ends. A forked child closes its own copy."""

@@ -1,0 +1,103 @@
+"""Call stacks as plain data: cheap to take, shared between operations, and holding no frame alive."""
+
+import os
+import sysconfig
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from enum import Enum
+from functools import lru_cache
+from types import FrameType
+from typing import Any
+
+_OWN_PACKAGES = ("torch_dap", "_torch_dap")
+_LAUNCHERS = ("debugpy", "pydevd", "_pydevd_bundle", "_pydev_bundle")
+_STANDARD_LIBRARY = os.path.join(os.path.realpath(sysconfig.get_path("stdlib")), "")
+_TYPED_BY_USER = ("<string>", "<stdin>", "<ipython", "<python-input", "<console>")
+
+
+class Author(Enum):
+    USER = "user"
+    PACKAGE = "package"
+    PYTHON = "python"
+    TORCH = "torch"
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    """One frame of a stack."""
+
+    file: str
+    line: int
+    function: str = field(default="", compare=False)
+    python_module: str = field(default="", compare=False)
+    author: Author = field(default=Author.USER, compare=False)
+
+    def __str__(self) -> str:
+        return f"{short_path(self.file)}:{self.line}"
+
+    def to_json(self) -> dict[str, Any]:
+        return {"file": self.file, "line": self.line}
+
+
+class Stack:
+    """The program's frames, innermost first, without the debugger's. Equal stacks are usually one object."""
+
+    __slots__ = ("__weakref__", "memo", "places")
+
+    def __init__(self, places: tuple[Place, ...]) -> None:
+        self.places = places
+        #: What others have worked out about this stack, under keys of their own.
+        self.memo: dict[object, Any] = {}
+
+    @classmethod
+    def of(cls, frame: FrameType | None) -> "Stack":
+        return cls(tuple(place_of(each) for each in program_frames(frame)))
+
+
+def program_frames(frame: FrameType | None) -> Iterator[FrameType]:
+    """From `frame` outwards, leaving out ours and stopping at whatever launched the program."""
+    while frame is not None:
+        package, _, rest = _module_name(frame).partition(".")
+        if package in _LAUNCHERS or (package in _OWN_PACKAGES and rest.startswith("cli.")):
+            return
+        if package not in _OWN_PACKAGES and package != "runpy":
+            yield frame
+        frame = frame.f_back
+
+
+def place_of(frame: FrameType, line: int | None = None) -> Place:
+    module = _module_name(frame)
+    file, author = _locate(frame.f_code.co_filename, module.partition(".")[0] == "torch")
+    return Place(file, line or frame.f_lineno or frame.f_code.co_firstlineno, frame.f_code.co_name, module, author)
+
+
+@lru_cache(maxsize=4096)
+def real_path(file: str) -> str:
+    """The spelling under which two paths of one file are equal."""
+    return os.path.normcase(os.path.realpath(file))
+
+
+def short_path(file: str) -> str:
+    """Relative where that is shorter to read and a terminal can still open it."""
+    try:
+        relative = os.path.relpath(file)
+    except (ValueError, OSError):  # Another drive, or the working folder is gone.
+        return file
+    return file if relative.startswith(os.pardir) else relative
+
+
+def _module_name(frame: FrameType) -> str:
+    name = frame.f_globals.get("__name__")
+    return name if isinstance(name, str) else ""
+
+
+@lru_cache(maxsize=4096)
+def _locate(filename: str, in_torch: bool) -> tuple[str, Author]:
+    if filename.startswith("<"):
+        return filename, Author.USER if filename.startswith(_TYPED_BY_USER) and not in_torch else Author.PYTHON
+    file = os.path.abspath(filename)
+    if in_torch:
+        return file, Author.TORCH
+    if {"site-packages", "dist-packages"}.intersection(file.split(os.sep)):
+        return file, Author.PACKAGE
+    return file, Author.PYTHON if os.path.realpath(file).startswith(_STANDARD_LIBRARY) else Author.USER

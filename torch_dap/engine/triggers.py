@@ -1,0 +1,57 @@
+"""What front ends ask the engine to look out for."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import TYPE_CHECKING
+
+from ..conditions import Condition
+from .hits import Hit
+
+if TYPE_CHECKING:
+    from .scope import Scope
+    from .watches import Target
+
+#: Orders triggers and threads by when they began.
+serials = itertools.count(1)
+
+
+@dataclass(eq=False)
+class Trigger:
+    """A condition, and what to do when it holds. Callbacks run on the thread that hit, with the engine muted."""
+
+    #: None holds for every operation, or for every write to `target`.
+    condition: Condition | None
+    #: May block, or raise into the program. Where several triggers accept one event, only the first is called.
+    on_hit: Callable[[Hit], None]
+    #: Called for every trigger whose condition holds, before any `on_hit`: hit counts and log points go here.
+    accept: Callable[[Hit], bool] | None = None
+    #: A gutter breakpoint's file and line: only what that line runs, in its callees and its backward.
+    line: tuple[str, int] | None = None
+    #: For a gutter condition on the line's last result: must call its second argument, on this thread, once the
+    #: frame has left the line. The hit is then delivered from inside that call.
+    after_line: Callable[[FrameType, Callable[[], None]], None] | None = None
+    #: Makes this a watch: the events are writes to the target and its replacement. From `Engine.target_of`.
+    target: "Target | None" = None
+    #: Replaces the engine's scope.
+    scope: "Scope | None" = None
+    #: Only the thread with this ident, and with `and_new_threads` those that start later.
+    thread: int | None = None
+    and_new_threads: bool = False
+
+    serial: int = field(default_factory=lambda: next(serials), init=False)
+    #: The origin lines that `harm`, `new_nan` and `new_inf` have spoken for.
+    spoken: set[object] = field(default_factory=set, init=False, repr=False)
+
+    @property
+    def event(self) -> str:
+        if self.target is not None:
+            return "write"
+        return "operation" if self.condition is None else self.condition.event
+
+    @property
+    def text(self) -> str:
+        if self.condition is not None:
+            return self.condition.text
+        return "any operation" if self.target is None else f"watch {self.target.label}"
