@@ -1,0 +1,129 @@
+"""What a user does in VS Code's window, and where to look for the result."""
+
+import contextlib
+import re
+import time
+
+import psutil
+from playwright.sync_api import TimeoutError as Timeout
+from playwright.sync_api import expect
+
+# Seconds. Only a failing test waits this long; a loaded machine needs a good part of it to import torch.
+PATIENCE = 90
+
+
+def spaced(text):
+    """Matches text as the editor renders it, with no-break spaces."""
+    return re.compile(r"\s".join(map(re.escape, text.split(" "))))
+
+
+class Workbench:
+    def __init__(self, page, workspace, profile, server):
+        self.page = page
+        self.workspace = workspace
+        self.profile = profile
+        self.server = server
+        self.editor = page.locator(".editor-instance .monaco-editor").first
+        self.picker = page.locator(".quick-input-widget")
+        self.picks = self.picker.locator(".monaco-list-row")
+        self.peek = page.locator(".exception-widget")
+        self.console = page.locator(".repl")
+        self.terminal = page.locator(".xterm-rows").last
+        self.stop_reason = page.locator(".call-stack-state-message")
+        self.toolbar = page.locator(".debug-toolbar")
+        self.viewer = page.frame_locator("iframe.webview >> visible=true").frame_locator("#active-frame")
+
+    def pick(self, typed, shown):
+        """Types into the Command Palette's box, and takes the entry that shows this text."""
+        # While the workbench starts or a stop arrives, the focus can move and close the box.
+        for _ in range(PATIENCE // 5):
+            self.page.locator(".command-center-center").click()
+            try:
+                self.picker.locator("input").fill(typed, timeout=5000)
+                self.picks.filter(has_text=shown).first.click(timeout=5000)
+            except Timeout:
+                self.page.keyboard.press("Escape")
+            else:
+                return
+        raise AssertionError(f"VS Code offers no {shown!r} for {typed!r}")
+
+    def command(self, title):
+        self.pick(f">{title}", title)
+
+    def answer(self, text):
+        self.picker.locator("input").fill(text)
+        self.page.keyboard.press("Enter")
+
+    def open(self, name):
+        self.pick(name, name)
+        expect(self.page.locator(".tab.active", has_text=name)).to_be_visible()
+        self.line_number(1).wait_for()
+
+    def line_number(self, number):
+        return self.editor.locator(".line-numbers").get_by_text(str(number), exact=True)
+
+    def line(self, text):
+        return self.editor.locator(".view-line", has_text=spaced(text))
+
+    def menu(self, target, entry):
+        target.click(button="right")
+        self.choose(entry)
+
+    def choose(self, entry):
+        item = self.page.locator(".monaco-menu .action-item", has_text=entry)
+        item.hover()
+        # A menu ignores clicks for its first 100 ms, so that the click that opened it chooses nothing.
+        self.until(lambda: item.is_hidden() or item.click(delay=200), f"the menu to take {entry!r}")
+
+    def rows(self, pane):
+        return self.page.locator(f".debug-{pane} .monaco-list-row")
+
+    def variable(self, name):
+        named = self.page.locator(".name", has_text=re.compile(rf"^{re.escape(name)}\s*[=:]?\s*$"))
+        return self.rows("variables").filter(has=named).first
+
+    def expand(self, row):
+        if row.get_attribute("aria-expanded") == "false":
+            row.locator(".monaco-tl-twistie").click()
+        expect(row).to_have_attribute("aria-expanded", "true")
+
+    def scope(self, name):
+        return self.rows("variables").filter(has=self.page.locator(".scope", has_text=name))
+
+    def press_toolbar(self, button):
+        self.toolbar.locator(f'[aria-label^="{button}"]').first.click()
+
+    def expect_stop_at(self, number):
+        expect(self.rows("call-stack").locator(".line-number").first).to_have_text(re.compile(rf"^{number}:"))
+        expect(self.editor.locator(".debug-top-stack-frame-line")).to_be_attached()
+
+    def end_session(self):
+        self.press_toolbar("Stop")
+        expect(self.toolbar).to_be_hidden()
+
+    def notification(self, text):
+        return self.page.locator(".notification-toast", has_text=text)
+
+    def use_theme(self, name):
+        self.command("Preferences: Color Theme")
+        self.picker.locator("input").fill(name)
+        self.picks.filter(has_text=name).first.click()
+
+    def log(self):
+        return "".join(file.read_text() for file in self.profile.glob("data/logs/**/torch-dap.log"))
+
+    def processes(self, matches):
+        """The processes under this VS Code whose command line, as a list, satisfies `matches`."""
+        found = []
+        for process in self.server.children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                found += [process] if matches(process.cmdline()) else []
+        return found
+
+    def until(self, condition, what):
+        """For what the page cannot announce: files, processes and pixels."""
+        deadline = time.monotonic() + PATIENCE
+        while not (result := condition()):
+            assert time.monotonic() < deadline, f"Gave up waiting for {what}"
+            self.page.wait_for_timeout(100)
+        return result

@@ -1,0 +1,95 @@
+import * as path from "node:path";
+import * as vscode from "vscode";
+import { command } from "./notifications";
+import { DEBUG_TYPE, onDidLeaveStop } from "./session";
+
+interface Place {
+  file: string;
+  line: number;
+}
+
+interface Origin extends Place {
+  op: string | null;
+  phase: string | null;
+}
+
+interface Hit {
+  at: Place | null;
+  origin: Origin | null;
+}
+
+/** While a session rests at a hit, marks the origin's line and links to it from the line that stopped. */
+export class OriginMarks implements vscode.Disposable, vscode.CodeLensProvider {
+  private readonly hits = new Map<string, Hit>();
+  private readonly changes = new vscode.EventEmitter<void>();
+  readonly onDidChangeCodeLenses = this.changes.event;
+  private readonly mark = vscode.window.createTextEditorDecorationType({
+    isWholeLine: true,
+    backgroundColor: new vscode.ThemeColor("torchDap.originBackground"),
+    overviewRulerColor: new vscode.ThemeColor("editorError.foreground"),
+    overviewRulerLane: vscode.OverviewRulerLane.Full,
+    after: { color: new vscode.ThemeColor("editorError.foreground"), margin: "0 0 0 2em", fontWeight: "bold" },
+  });
+  private readonly subscriptions = vscode.Disposable.from(
+    this.mark,
+    this.changes,
+    vscode.languages.registerCodeLensProvider({ language: "python" }, this),
+    vscode.window.onDidChangeVisibleTextEditors(() => this.draw()),
+    // A tracker sees the hit in order with the resume before it; the custom event can arrive later.
+    vscode.debug.registerDebugAdapterTrackerFactory(DEBUG_TYPE, {
+      createDebugAdapterTracker: (session) => ({
+        onDidSendMessage: (message: { event?: string; body: Hit }) => {
+          if (message.event !== "torchDap/hit") return;
+          this.hits.set(session.id, message.body);
+          this.draw();
+        },
+      }),
+    }),
+    onDidLeaveStop((session) => {
+      if (this.hits.delete(session.id)) this.draw();
+    }),
+    command("goToOrigin", async (linked?: Origin) => {
+      const origin = linked ?? this.hits.get(vscode.debug.activeDebugSession?.id ?? "")?.origin;
+      if (!origin) throw new Error("This stop has no origin.");
+      await vscode.window.showTextDocument(vscode.Uri.file(origin.file), { selection: rangeOf(origin) });
+    }),
+  );
+
+  provideCodeLenses(document: vscode.TextDocument): vscode.CodeLens[] {
+    return [...this.hits.values()].flatMap(({ at, origin }) => {
+      if (!at || !origin || !isIn(at, document) || (at.file === origin.file && at.line === origin.line)) return [];
+      const title = `$(debug-stackframe) Go to origin: ${path.basename(origin.file)}:${origin.line}`;
+      return new vscode.CodeLens(rangeOf(at), { title, command: "torchDap.goToOrigin", arguments: [origin] });
+    });
+  }
+
+  dispose(): void {
+    this.subscriptions.dispose();
+  }
+
+  private draw(): void {
+    const origins = [...this.hits.values()].flatMap(({ origin }) => origin ?? []);
+    for (const editor of vscode.window.visibleTextEditors) {
+      const here = origins.filter((origin) => isIn(origin, editor.document));
+      // Ranks often share an origin.
+      const byLine = new Map(here.map((origin) => [origin.line, decorationOf(origin)]));
+      editor.setDecorations(this.mark, [...byLine.values()]);
+    }
+    this.changes.fire();
+  }
+}
+
+function isIn(place: Place, document: vscode.TextDocument): boolean {
+  return vscode.Uri.file(place.file).fsPath === document.uri.fsPath;
+}
+
+function rangeOf({ line }: Place): vscode.Range {
+  const start = new vscode.Position(Math.max(line - 1, 0), 0);
+  return new vscode.Range(start, start);
+}
+
+function decorationOf(origin: Origin): vscode.DecorationOptions {
+  const operation = origin.op ? `: ${origin.op}` : "";
+  const contentText = `◀ origin${operation}${origin.phase === "backward" ? ", in backward" : ""}`;
+  return { range: rangeOf(origin), renderOptions: { after: { contentText } } };
+}
