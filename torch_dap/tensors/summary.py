@@ -6,10 +6,23 @@ import re
 import torch
 from torch import Tensor
 
+from .notation import BARS, index_text, nonfinite_counts, number
 from .statistics import Statistics
 from .values import SPARSE_LAYOUTS, is_freed, unwrapped
 
-_BARS = "▁▂▃▄▅▆▇█"
+__all__ = [
+    "brief",
+    "contents",
+    "dtype_name",
+    "grad_fn_name",
+    "index_text",
+    "marks",
+    "nonfinite_counts",
+    "number",
+    "summarize",
+    "type_and_shape",
+]
+
 _BINS = 8
 _HISTOGRAM_MINIMUM = 32
 _HISTOGRAM_SAMPLE = 1 << 14
@@ -39,30 +52,6 @@ def dtype_name(dtype: torch.dtype) -> str:
     return re.sub(r"^(bfloat|float|complex|uint|int)(?=\d)", lambda match: _SHORT_PREFIXES[match[1]], name)
 
 
-def number(x: complex) -> str:
-    """Four significant digits; integers and booleans in full."""
-    if isinstance(x, int):
-        return str(x)
-    if isinstance(x, complex):
-        imaginary = number(x.imag)
-        return f"{number(x.real)}{'' if imaginary.startswith('-') else '+'}{imaginary}j"
-    if not math.isfinite(x):
-        return "NaN" if math.isnan(x) else "Inf" if x > 0 else "-Inf"
-    if 9999.5 <= abs(x) < 1e6:
-        return f"{x:.0f}"
-    return re.sub(r"e\+?(-?)0*", r"e\1", f"{x + 0.0:.4g}")
-
-
-def index_text(index: tuple[object, ...]) -> str:
-    return f"[{', '.join(map(str, index))}]"
-
-
-def nonfinite_counts(statistics: Statistics) -> list[str]:
-    """`NaN×1`, `+Inf×2` and `-Inf×3`, each only where it is not zero."""
-    counts = {"NaN": statistics.nan_count, "+Inf": statistics.posinf_count, "-Inf": statistics.neginf_count}
-    return [f"{name}×{count}" for name, count in counts.items() if count]
-
-
 def contents(statistics: Statistics) -> list[str]:
     """The words of a summary that come from reading elements."""
     if not statistics.has_values:
@@ -86,7 +75,7 @@ def histogram(statistics: Statistics) -> list[str]:
     heights = [*counts[: _BINS - 1], counts[_BINS - 1] + counts[_BINS]]
     if not any(heights):
         return []
-    bars = "".join(_BARS[math.ceil(height / max(heights) * (len(_BARS) - 1))] for height in heights)
+    bars = "".join(BARS[math.ceil(height / max(heights) * (len(BARS) - 1))] for height in heights)
     return [bars, "(bars sampled)"] if statistics.cost > _HISTOGRAM_SAMPLE else [bars]
 
 
