@@ -1,0 +1,200 @@
+"""What real runs leave behind, as an editor sees it."""
+
+import asyncio
+import json
+import subprocess
+import sys
+
+import pytest
+import pytest_asyncio
+from lsprotocol import types
+
+from tests.lsp.editor import Editor
+
+pytestmark = pytest.mark.asyncio(loop_scope="module")
+
+MODEL = """\
+import torch
+
+class Encoder(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.project = torch.nn.Linear(3, 4)
+
+    def forward(self, x, scale):
+        hidden = self.project(x).relu()  # é😀
+        variance = (hidden + scale).exp()
+        return variance.sum(-1)
+"""
+TRAIN = """\
+import torch
+from model import Encoder
+
+def train():
+    model = Encoder()
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+    for scale in (0, 1, 1000):
+        batch = torch.arange(30.0).reshape(2, 5, 3) / 10
+        loss = model(batch, scale).mean()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+
+train()
+"""
+ORIGIN = "variance = (hidden + scale).exp()"
+
+
+def command(*arguments):
+    return [sys.executable, "-m", "torch_dap", "run", *map(str, arguments)]
+
+
+def run(editor, *arguments):
+    return subprocess.run(command(*arguments), env=editor.environment, capture_output=True, text=True)
+
+
+def write_project(folder):
+    folder.mkdir()
+    (folder / "model.py").write_bytes(b"\xef\xbb\xbf" + MODEL.replace("\n", "\r\n").encode())
+    (folder / "train.py").write_text(TRAIN)
+    return folder
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def project(editor, tmp_path_factory):
+    folder = write_project(tmp_path_factory.mktemp("run") / "my projé")
+    ended = run(editor, folder / "train.py")
+    assert ended.returncode == 3, ended.stderr
+    return folder
+
+
+async def test_lines_that_ran_show_the_type_and_shape_of_their_last_result(editor, project):
+    assert await editor.open(project / "model.py").hints() == {
+        "hidden = self.project(x).relu()  # é😀": "f32[2,5,4]",
+        ORIGIN: "f32[2,5,4]",
+        "return variance.sum(-1)": "f32[2,5]",
+    }
+    assert await editor.open(project / "train.py").hints() == {
+        "batch = torch.arange(30.0).reshape(2, 5, 3) / 10": "f32[2,5,3]",
+        "loss = model(batch, scale).mean()": "f32[]",
+    }
+
+
+async def test_hover_gives_statistics(editor, project):
+    buffer = editor.open(project / "train.py")
+    assert "0…2.9 mean=1.45" in await buffer.hover("batch =")
+    assert await buffer.hover("import") is None
+
+
+async def test_the_origin_is_marked_and_linked_to_the_harm(editor, project):
+    buffer = editor.open(project / "model.py")
+    (diagnostic,) = await buffer.diagnostics()
+    (link,) = diagnostic.related_information
+    assert buffer.text_in(diagnostic.range) == ORIGIN
+    assert "loss" in diagnostic.message
+    assert link.location.uri == (project / "train.py").as_uri()
+    assert TRAIN.splitlines()[link.location.range.start.line].strip() == "loss.backward()"
+
+
+async def test_facts_follow_lines_that_move_and_leave_lines_that_change(editor, project):
+    editor.open(project / "train.py", "# One more line\n" + TRAIN)
+    buffer = editor.open(project / "model.py", "# Two\n# more\n" + MODEL)
+    (diagnostic,) = await buffer.diagnostics()
+    assert buffer.text_in(diagnostic.range) == ORIGIN
+    assert diagnostic.related_information[0].location.range.start.line == 11
+    buffer.change(MODEL.replace(".exp()", ".sigmoid()"))
+    assert not await buffer.diagnostics()
+    assert list(await buffer.hints()) == ["hidden = self.project(x).relu()  # é😀", "return variance.sum(-1)"]
+
+
+async def test_a_file_opened_through_a_link_has_its_facts(editor, project, tmp_path):
+    (tmp_path / "link").symlink_to(project)
+    assert ORIGIN in await editor.open(tmp_path / "link" / "model.py").hints()
+
+
+async def test_break_here_uses_the_editors_command_or_else_says_what_to_type(editor, project):
+    break_here, _ = await editor.open(project / "model.py").actions("variance =")
+    params = types.ExecuteCommandParams(break_here.command.command, break_here.command.arguments)
+    await editor.client.workspace_execute_command_async(params)
+    assert "line 10 with the condition: tensor: new_nan or new_inf" in editor.client.messages[-1].message
+    assert "--break-on 'address == \"2:" in editor.client.messages[-1].message
+
+    async with Editor.started(editor.cache, {"clientCommands": ["torchDap.addBreakpoint"]}) as vs_code:
+        buffer = vs_code.open(project / "model.py")
+        break_here, _ = await buffer.actions("variance =")
+        assert break_here.command.command == "torchDap.addBreakpoint"
+        assert break_here.command.arguments[0].items() >= {"uri": buffer.uri, "line": 10}.items()
+        assert not await buffer.actions("hidden =")
+
+
+async def test_damaged_files_are_ignored_with_one_log_line_each(editor, project):
+    folder = editor.cache / "torch-dap" / "observations"
+    sound = next(folder.glob("*.json")).read_text()
+    damaged = {
+        "cut": sound[:200],
+        "empty": "",
+        "list": "[]",
+        "deep": "[" * 100_000,
+        "newer": json.dumps(json.loads(sound) | {"version": 2}),
+        "mistyped": sound.replace('"line":10', '"line":"10"'),
+    }
+    for name, text in damaged.items():
+        (folder / f"{name}.draft").write_text(text)
+        (folder / f"{name}.draft").rename(folder / f"{name}.json")
+    buffer = editor.open(project / "model.py")
+    assert len(await buffer.diagnostics()) == 1
+    for name in damaged:
+        assert sum(f"{name}.json" in logged.message for logged in editor.client.log_messages) == 1
+        (folder / f"{name}.json").unlink()
+
+
+async def test_a_run_is_shown_while_it_waits_at_a_hit_and_a_rerun_replaces_it(editor, tmp_path):
+    folder = write_project(tmp_path / "project")
+    (folder / "train.py").write_text(TRAIN.replace("optimizer.step()", "input() if scale > 1 else optimizer.step()"))
+    buffer = editor.open(folder / "model.py")
+    assert not await buffer.diagnostics()
+    arguments = command("--keep-going", folder / "train.py")
+    with subprocess.Popen(arguments, env=editor.environment, stdin=subprocess.PIPE) as waiting:
+        try:
+            # No request is sent here: the server has to notice by itself.
+            while not editor.client.diagnostics[buffer.uri]:
+                editor.hints_are_stale.clear()
+                await asyncio.wait_for(editor.hints_are_stale.wait(), 120)
+            assert waiting.poll() is None
+        finally:
+            waiting.kill()
+
+    _, ignore = await buffer.actions("variance =")
+    (edit,) = ignore.edit.changes[buffer.uri]
+    assert edit.range.start == edit.range.end == buffer.after(ORIGIN)
+    (folder / "model.py").write_text(MODEL.replace(ORIGIN, ORIGIN + edit.new_text), encoding="utf-8")
+    (folder / "train.py").write_text(TRAIN.replace("2, 5, 3", "10, 3"))
+    assert run(editor, folder / "train.py").returncode == 0
+    assert not await buffer.diagnostics()
+    assert (await buffer.hints())["return variance.sum(-1)"] == "f32[10]"
+
+
+@pytest.mark.slow
+async def test_workers_add_their_lines_to_those_of_their_parent(editor, tmp_path):
+    program = tmp_path / "workers.py"
+    program.write_text(
+        "import torch\n"
+        "def forked():\n    a = torch.ones(1)\n"
+        "def spawned():\n    b = torch.ones(2)\n"
+        "if __name__ == '__main__':\n"
+        "    c = torch.ones(3)\n"
+        "    for method, target in [('fork', forked), ('spawn', spawned)]:\n"
+        "        worker = torch.multiprocessing.get_context(method).Process(target=target)\n"
+        "        worker.start()\n"
+        "        worker.join()\n"
+    )
+    assert run(editor, program).returncode == 0
+    assert list((await editor.open(program).hints()).values()) == ["f32[1]", "f32[2]", "f32[3]"]
+
+
+async def test_a_cache_that_cannot_be_written_costs_the_program_nothing(tmp_path):
+    (tmp_path / "cache").write_text("a file, not a folder")
+    (tmp_path / "sum.py").write_text("import torch\nprint(torch.ones(3).sum().item())\n")
+    ended = run(Editor(tmp_path / "cache"), tmp_path / "sum.py")
+    assert (ended.returncode, ended.stdout) == (0, "3.0\n")
+    assert ended.stderr.count("cache folder") == 1

@@ -1,0 +1,97 @@
+"""Shows what a run observed: inlay hints, hovers, diagnostics and their actions."""
+
+import shlex
+
+from lsprotocol import types
+from pygls.uris import from_fs_path
+
+from ..observations.records import Finding, Sighting
+from .documents import Document
+from .last_run import Observed
+
+ADD_BREAKPOINT = "torchDap.addBreakpoint"
+"""A command of the editor: the protocol has no way to set a breakpoint."""
+EXPLAIN_BREAKPOINT = "torchDap.explainBreakpoint"
+"""The server's stand-in for editors that lack it."""
+
+_BIRTH = "tensor: new_nan or new_inf"
+_IGNORE = "  # torch-dap: ignore"
+
+
+def inlay_hints(document: Document, observed: Observed, visible: types.Range) -> list[types.InlayHint]:
+    return [
+        types.InlayHint(
+            document.end_of(row),
+            sighting.type_and_shape,
+            kind=types.InlayHintKind.Type,
+            tooltip=_describe(sighting),
+            padding_left=True,
+        )
+        for row, sighting in sorted(observed.sightings.items())
+        if visible.start.line <= row <= visible.end.line
+    ]
+
+
+def hover(document: Document, observed: Observed, position: types.Position) -> types.Hover | None:
+    sighting = observed.sightings.get(position.line)
+    if sighting is None:
+        return None
+    # Plain text, so that a module's name is never read as markup.
+    contents = types.MarkupContent(types.MarkupKind.PlainText, _describe(sighting))
+    return types.Hover(contents, document.range_of_line(position.line))
+
+
+def _describe(sighting: Sighting) -> str:
+    inside = f" in {sighting.module}" if sighting.module else ""
+    return f"{sighting.summary}\nfrom {sighting.op}{inside}, in step {sighting.step} of the last run"
+
+
+def diagnostics(document: Document, observed: Observed) -> list[types.Diagnostic]:
+    return [_diagnostic(document, row, finding) for row, finding in sorted(observed.findings.items())]
+
+
+def _diagnostic(document: Document, row: int, finding: Finding) -> types.Diagnostic:
+    links = []
+    if finding.did_harm and finding.at_file and finding.at_line and (uri := from_fs_path(finding.at_file)):
+        start = types.Position(finding.at_line - 1, 0)
+        place = types.Location(
+            document.uri if finding.at_file == document.real_path else uri, types.Range(start, start)
+        )
+        links.append(types.DiagnosticRelatedInformation(place, "It did harm here"))
+    return types.Diagnostic(
+        document.range_of_line(row),
+        finding.message,
+        types.DiagnosticSeverity.Error if finding.did_harm else types.DiagnosticSeverity.Warning,
+        source="torch-dap",
+        related_information=links,
+    )
+
+
+def actions(document: Document, observed: Observed, chosen: types.Range, break_command: str) -> list[types.CodeAction]:
+    offered = []
+    for row, finding in sorted(observed.findings.items()):
+        if not chosen.start.line <= row <= chosen.end.line:
+            continue
+        about = [_diagnostic(document, row, finding)]
+        title = "Break here when a NaN or Inf is computed"
+        where = {"uri": document.uri, "line": row + 1, "condition": _BIRTH, "address": finding.address}
+        command = types.Command(title, break_command, [where])
+        offered.append(types.CodeAction(title, types.CodeActionKind.QuickFix, about, command=command))
+        if _can_take_comment(document.lines[row]):
+            end = document.end_of(row)
+            edit = types.WorkspaceEdit(changes={document.uri: [types.TextEdit(types.Range(end, end), _IGNORE)]})
+            title = "Ignore NaN and Inf from this line"
+            offered.append(types.CodeAction(title, types.CodeActionKind.QuickFix, about, edit=edit))
+    return offered
+
+
+def _can_take_comment(line: str) -> bool:
+    return not (line.endswith("\\") or line.count('"""') % 2 or line.count("'''") % 2)
+
+
+def explain_breakpoint(line: int, condition: str, address: str | None) -> str:
+    advice = f"Set a breakpoint on line {line} with the condition: {condition}"
+    if address is None:
+        return advice
+    at_address = shlex.quote(f'address == "{address}"')
+    return f"{advice}\nOr run again with: --break-on {at_address}"
