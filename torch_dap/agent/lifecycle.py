@@ -1,0 +1,161 @@
+"""The beginning and the end of a session, as the debuggee sees them. A process may see many."""
+
+import contextlib
+import functools
+import importlib.util
+import os
+import sys
+from types import TracebackType
+from typing import Any
+
+from ..engine.core import get_engine
+from ..engine.sightings import Sightings
+from . import (
+    breakpoints,
+    line_events,
+    notices,
+    operands,
+    operation_step,
+    places,
+    pydevd_internals,
+    scopes,
+    stopping,
+    tether,
+    threads,
+    watch_targets,
+)
+from .errors import UserError
+
+#: Puts back what the session changed in an engine that `guard` or `torch-dap run` may go on using.
+_undo = contextlib.ExitStack()
+_recorders: list[Any] = []
+
+
+def start(settings: dict[str, Any], launched: bool, is_child: bool) -> dict[str, Any]:
+    """Replies with the settings for children and with messages for the user, or with a refusal of a setting."""
+    said = begin_session()
+    if launched:
+        tether.end_with_debugger()
+    if not is_child and "torch" not in sys.modules and importlib.util.find_spec("torch") is None:
+        said.append(f"torch is not installed for {sys.executable}, so only ordinary debugging is possible.")
+    try:
+        return {"settings": _apply(settings), "notices": said}
+    except UserError as error:
+        end_session()
+        return {"refusal": str(error)}
+
+
+def begin_session() -> list[str]:
+    """Returns a message for each feature that this debugpy cannot support."""
+    lacking = pydevd_internals.missing()
+    said = {
+        feature: f"The program's debugpy lacks {', '.join(names)}, so {feature} are off: install debugpy 1.8.23."
+        for feature, names in lacking.items()
+    }
+    if pydevd_internals.AGENT in said:
+        raise UserError(said[pydevd_internals.AGENT])
+    _undo.close()
+    notices.forget()
+    pydevd_internals.send_without_delay()
+    if (folder := sys.modules[__name__.partition(".")[0]].__spec__) and folder.has_location:
+        pydevd_internals.hide_folder(os.path.join(os.path.dirname(folder.origin or ""), ""))
+    breakpoints.refusals[:] = [said[pydevd_internals.STOPS]] if pydevd_internals.STOPS in said else []
+    _install()
+    _override("on_notice", notices.tell)
+    if not breakpoints.refusals:
+        _override("on_guard_hit", stopping.stop_at)
+        stopping.attached.set()
+    return list(said.values())
+
+
+def end_session() -> None:
+    _disarm()
+    while _recorders:
+        get_engine().remove_observer(_recorders.pop())
+    threads.sync_all()
+
+
+def _disarm() -> None:
+    stopping.attached.clear()
+    breakpoints.remove(breakpoints.everything())
+    operation_step.cancel_all()
+    watch_targets.keep_only(set())
+    _undo.close()
+
+
+def _after_fork() -> None:
+    """The child gets breakpoints from a session of its own, if the editor opens one. It goes on recording."""
+    stopping.reset_after_fork()
+    line_events.forget()
+    _disarm()
+    threads.sync_this_thread()
+
+
+@functools.cache
+def _install() -> None:
+    """Once for each process; a forked child inherits all of it."""
+    engine = get_engine()
+    engine.ignores_thread = pydevd_internals.is_debugger_thread
+    engine.on_arming_change = threads.sync_all
+    engine.start()
+    if not any(isinstance(observer, Sightings) for observer in engine.observers):
+        engine.add_observer(Sightings())
+    stopping.before_stop.append(operation_step.cancel_for_this_thread)
+    pydevd_internals.around_pauses(stopping.handle_pause)
+    pydevd_internals.on_detach(notices.contained()(end_session))
+    pydevd_internals.on_connection_lost(notices.contained()(end_session))
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=notices.contained()(_after_fork))
+    sys.excepthook = functools.partial(_on_uncaught, sys.excepthook)
+    if not breakpoints.refusals:
+        pydevd_internals.add_resolver(operands.Resolver())
+    engine.when_torch_loads(_install_views)
+
+
+def _install_views() -> None:
+    from . import views
+
+    views.install()
+
+
+def _on_uncaught(previous: Any, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+    stopping.handle_uncaught(error)
+    previous(kind, error, trace)
+
+
+def _override(name: str, value: object) -> None:
+    engine = get_engine()
+    _undo.callback(setattr, engine, name, getattr(engine, name))
+    setattr(engine, name, value)
+
+
+def _apply(settings: dict[str, Any]) -> dict[str, Any]:
+    """What the configuration leaves out stays as the program has it."""
+    engine, applied = get_engine(), dict(settings)
+    if "check" in settings:
+        _override("check", settings["check"])
+    if "scope" in settings:
+        _undo.callback(engine.set_scope, engine.scope.settings)
+        applied["scope"] = scopes.apply(settings["scope"]).to_json()
+    try:
+        places.set_break_on([] if breakpoints.refusals else settings.get("breakOn", []))
+    except UserError as error:
+        raise UserError(f"breakOn: {error}") from None
+    if "record" in settings:
+        applied["record"] = _record(settings["record"])
+    return applied
+
+
+def _record(setting: object) -> dict[str, Any]:
+    from ..trace.errors import TraceError
+    from ..trace.options import read_setting
+    from ..trace.recorder import Recorder
+
+    try:
+        folder, options = read_setting(setting)
+        if not _recorders:
+            _recorders.append(Recorder(folder, options))
+            get_engine().add_observer(_recorders[0])
+    except TraceError as error:
+        raise UserError(f"record: {error}") from None
+    return {"folder": folder, **options.to_json()}

@@ -1,0 +1,270 @@
+"""Every private name of pydevd that the agent uses, as read in debugpy 1.8.23.
+
+On attach the program runs its own copy of debugpy, so `missing` checks the names before any is used. A fork replaces
+pydevd's debugger object: nothing here keeps it, and hooks go on its class.
+"""
+
+import contextlib
+import functools
+import importlib
+import socket
+import sys
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+_SCHEMA = "_pydevd_bundle._debug_adapter.pydevd_base_schema:BaseSchema"
+_FRAMES = "_pydevd_bundle.pydevd_suspended_frames"
+_CONSTANTS = "_pydevd_bundle.pydevd_constants"
+_COMMANDS = "_pydevd_bundle.pydevd_comm_constants"
+_THREAD_INFO = "_pydevd_bundle.pydevd_additional_thread_info:set_additional_thread_info"
+_READER = "_pydevd_bundle.pydevd_comm:ReaderThread"
+
+AGENT = "tensor features"
+STOPS = "tensor breakpoints"
+
+_NEEDS = {
+    AGENT: (
+        "pydevd:get_global_debugger",
+        "pydevd:send_json_message",
+        "pydevd:PyDB.do_wait_suspend",
+        "pydevd:PyDB.on_disconnect",
+        "pydevd:PyDB.get_file_type",
+        "pydevd:PyDB.in_project_scope",
+        "pydevd:PyDB.dont_trace_external_files",
+        "pydevd_file_utils:map_file_to_client",
+        "pydevd_file_utils:map_file_to_server",
+        "_pydevd_bundle.pydevd_api:PyDevdAPI.set_dont_trace_start_end_patterns",
+        f"{_READER}._terminate_on_socket_close",
+        f"{_CONSTANTS}:get_current_thread_id",
+        f"{_CONSTANTS}:EXCEPTION_TYPE_UNHANDLED",
+        f"{_COMMANDS}:CMD_SET_BREAK",
+        f"{_COMMANDS}:CMD_SET_FUNCTION_BREAK",
+        f"{_SCHEMA}._translate_id_to_dap",
+        f"{_SCHEMA}._translate_id_from_dap",
+        f"{_FRAMES}:SuspendedFramesManager._get_tracker_for_variable_reference",
+        f"{_FRAMES}:_FramesTracker.get_variable",
+        f"{_FRAMES}:_FramesTracker._register_variable",
+        f"{_FRAMES}:_ObjectVariable.get_child_variable_named",
+    ),
+    STOPS: (
+        "pydevd:PyDB.set_suspend",
+        "pydevd:PyDB.notify_thread_created",
+        "pydevd:PyDB.enable_tracing",
+        "pydevd:PyDB.set_trace_for_frame_and_parents",
+        "_pydevd_bundle.pydevd_extension_api:TypeResolveProvider",
+        "_pydevd_bundle.pydevd_extension_utils:extensions_of_type",
+        _THREAD_INFO,
+    ),
+}
+
+
+def _get(name: str) -> Any:
+    module, _, path = name.partition(":")
+    return functools.reduce(getattr, path.split("."), sys.modules.get(module) or importlib.import_module(module))
+
+
+def missing() -> dict[str, list[str]]:
+    """For each feature that cannot work with this pydevd, the names that it lacks. Raises ImportError with no debugpy."""
+    if "pydevd" not in sys.modules:
+        importlib.import_module("debugpy._vendored.force_pydevd")
+    lacking: dict[str, list[str]] = {}
+    for feature, names in _NEEDS.items():
+        for name in names:
+            try:
+                _get(name)
+            except (ImportError, AttributeError):
+                lacking.setdefault(feature, []).append(name)
+    return lacking
+
+
+def _debugger() -> Any:
+    return _get("pydevd:get_global_debugger")()
+
+
+def _wrap(owner: str, name: str, wrapper: Callable[..., Any]) -> None:
+    """Replaces a method by `wrapper(original, self, ...)`."""
+    original = getattr(_get(owner), name)
+    setattr(_get(owner), name, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
+
+
+# The connection
+
+
+def send_event(name: str, body: dict[str, Any]) -> None:
+    _get("pydevd:send_json_message")({"type": "event", "event": name, "body": body})
+
+
+def send_without_delay() -> None:
+    """pydevd writes a header and a body apart, so with Nagle's algorithm each reply waits 40 ms. Only speed is at stake."""
+    with contextlib.suppress(AttributeError, OSError):
+        _debugger().writer.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+
+def on_detach(callback: Callable[[], None]) -> None:
+    """Calls back when the editor disconnects, before stopped threads resume."""
+
+    def on_disconnect(original: Callable[..., None], debugger: Any) -> None:
+        callback()
+        original(debugger)
+
+    _wrap("pydevd:PyDB", "on_disconnect", on_disconnect)
+
+
+def on_connection_lost(callback: Callable[[], None]) -> None:
+    """Calls back when debugpy's own adapter has gone, though not when the program is ending anyway."""
+
+    def on_close(original: Callable[..., None], reader: Any) -> None:
+        debugger = _debugger()
+        if debugger is not None and debugger.reader is reader and not debugger.pydb_disposed:
+            callback()
+        original(reader)
+
+    _wrap(_READER, "_terminate_on_socket_close", on_close)
+
+
+# Paths and frames
+
+
+def to_editor_path(path: str) -> str:
+    return str(_get("pydevd_file_utils:map_file_to_client")(path)[0])
+
+
+def to_program_path(path: str) -> str:
+    return str(_get("pydevd_file_utils:map_file_to_server")(path))
+
+
+def hide_folder(folder: str) -> None:
+    """Keeps the files under `folder` out of stacks and steps."""
+    current = _debugger().dont_trace_external_files
+    starts, ends = getattr(current, "start_patterns", ()), getattr(current, "end_patterns", ())
+    if folder not in starts:
+        api = _get("_pydevd_bundle.pydevd_api:PyDevdAPI")()
+        api.set_dont_trace_start_end_patterns(_debugger(), (*starts, folder), ends)
+
+
+def is_user_code(frame: FrameType) -> bool:
+    return _debugger().get_file_type(frame) is None and bool(_debugger().in_project_scope(frame))
+
+
+# Threads and stops
+
+
+def is_debugger_thread(thread: threading.Thread) -> bool:
+    return bool(getattr(thread, "is_pydev_daemon_thread", False))
+
+
+def current_thread_id() -> int:
+    """As the editor knows it."""
+    own = _get(f"{_CONSTANTS}:get_current_thread_id")(threading.current_thread())
+    return int(_get(_SCHEMA)._translate_id_to_dap(own))
+
+
+@dataclass(frozen=True)
+class Pause:
+    #: Blocks until the editor resumes. If it is not called, the thread stops at the next line that pydevd traces.
+    wait: Callable[[], None]
+    frame: FrameType
+    at_breakpoint: bool
+    exception: BaseException | None
+    uncaught: bool
+
+
+def around_pauses(handle: Callable[[Pause], None]) -> None:
+    """Calls `handle` on each thread that stops, for whatever reason."""
+    breakpoints = (_get(f"{_COMMANDS}:CMD_SET_BREAK"), _get(f"{_COMMANDS}:CMD_SET_FUNCTION_BREAK"))
+
+    def do_wait_suspend(
+        original: Callable[..., None],
+        db: Any,
+        thread: Any,
+        frame: Any,
+        event: str,
+        arg: Any,
+        exception_type: Any = None,
+    ) -> None:
+        handle(
+            Pause(
+                wait=functools.partial(original, db, thread, frame, event, arg, exception_type),
+                frame=frame,
+                at_breakpoint=getattr(thread, "stop_reason", None) in breakpoints,
+                exception=arg[1] if event == "exception" and arg is not None else None,
+                uncaught=exception_type == _get(f"{_CONSTANTS}:EXCEPTION_TYPE_UNHANDLED"),
+            )
+        )
+
+    _wrap("pydevd:PyDB", "do_wait_suspend", do_wait_suspend)
+
+
+def suspend(frame: Any, announce: Callable[[], None]) -> None:
+    """Stops the calling thread as at a breakpoint in `frame`, and returns when it resumes."""
+    debugger, thread = _debugger(), threading.current_thread()
+    if debugger is None:
+        return
+    info = _get(_THREAD_INFO)(thread)
+    # pydevd has not met a thread that Python did not start.
+    debugger.notify_thread_created(_get(f"{_CONSTANTS}:get_current_thread_id")(thread), thread)
+    debugger.enable_tracing()
+    announce()
+    # A step that was under way ends here.
+    info.pydev_original_step_cmd = info.pydev_step_cmd = -1
+    info.pydev_step_stop = None
+    debugger.set_suspend(thread, _get(f"{_COMMANDS}:CMD_SET_BREAK"))
+    debugger.do_wait_suspend(thread, frame, "line", None)
+
+
+def hand_step_to(thread: threading.Thread, frame: FrameType) -> None:
+    """Moves the step that the user asked of the calling thread to the thread whose frames were shown."""
+    mine, theirs = _get(_THREAD_INFO)(threading.current_thread()), _get(_THREAD_INFO)(thread)
+    if mine.pydev_step_cmd == -1:
+        return
+    theirs.pydev_original_step_cmd, theirs.pydev_step_cmd = mine.pydev_original_step_cmd, mine.pydev_step_cmd
+    theirs.pydev_step_stop = None if mine.pydev_step_stop is None else frame
+    mine.pydev_original_step_cmd = mine.pydev_step_cmd = -1
+    mine.pydev_step_stop = None
+    mine.update_stepping_info()
+    theirs.update_stepping_info()
+    _debugger().set_trace_for_frame_and_parents(thread.ident, frame)
+
+
+# Variables
+
+
+def _find(reference: int) -> tuple[Any, Any, Any]:
+    """The tracker, the variable and the scope of a reference or a frame id. Raises KeyError once it has expired."""
+    own = _get(_SCHEMA)._translate_id_from_dap(reference)
+    scope, own = (None, own) if isinstance(own, int) else (own, getattr(own, "variable_reference", None))
+    tracker = _debugger().suspended_frames_manager._get_tracker_for_variable_reference(own)
+    if tracker is None:
+        raise KeyError(reference)
+    return tracker, tracker.get_variable(own), scope
+
+
+def variable_for(reference: int) -> Any:
+    """pydevd's variable, with `value` and `evaluate_name`. For a frame's id, the value is the frame."""
+    return _find(reference)[1]
+
+
+def child_variable(reference: int, name: str) -> Any:
+    """None if there is no row of that name."""
+    _, parent, scope = _find(reference)
+    return parent.get_child_variable_named(name, scope=scope)
+
+
+def describe(name: str, value: object, evaluate_name: str | None, beside: int) -> dict[str, Any]:
+    """A DAP Variable that lives as long as the reference or frame id `beside`."""
+    tracker, neighbour, _ = _find(beside)
+    variable = _get(f"{_FRAMES}:_ObjectVariable")(
+        _debugger(), name, value, tracker._register_variable, evaluate_name=evaluate_name, frame=neighbour.frame
+    )
+    data: dict[str, Any] = variable.get_var_data()
+    data["variablesReference"] = _get(_SCHEMA)._translate_id_to_dap(data["variablesReference"])
+    return data
+
+
+def add_resolver(resolver: object) -> None:
+    """Puts a TypeResolveProvider before pydevd's own."""
+    kind = _get("_pydevd_bundle.pydevd_extension_api:TypeResolveProvider")
+    _get("_pydevd_bundle.pydevd_extension_utils:extensions_of_type")(kind).insert(0, resolver)

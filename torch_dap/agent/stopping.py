@@ -1,0 +1,187 @@
+"""Stops a thread at a hit, and keeps the engine quiet at every other stop."""
+
+import builtins
+import contextlib
+import ctypes
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+from ..engine.core import get_engine
+from ..engine.hits import Hit
+from ..engine.stacks import program_frames
+from . import line_events, notices, operands, pydevd_internals, threads
+from .pydevd_internals import Pause
+
+
+@dataclass(frozen=True)
+class Stop:
+    hit: Hit | None
+    #: Set when the stop is debugpy's own, for an exception.
+    exception: BaseException | None = None
+
+
+class _State:
+    def __init__(self) -> None:
+        #: By the editor's id of the thread.
+        self.stops: dict[int, Stop] = {}
+        #: debugpy announces one stop for hits that come at once, so they take turns.
+        self.turn = threading.RLock()
+
+
+_state = _State()
+#: Called on a thread that is about to stop.
+before_stop: list[Callable[[], None]] = []
+#: False once the editor has left: a hit that waited for its turn must then go on.
+attached = threading.Event()
+
+
+def reset_after_fork() -> None:
+    global _state
+    _state = _State()
+
+
+def stop_of(thread_id: int) -> Stop | None:
+    return _state.stops.get(thread_id)
+
+
+def all_stops() -> list[Stop]:
+    return list(_state.stops.values())
+
+
+def stop_at(hit: Hit, reason: str = "exception", breakpoint_ids: Sequence[int] = ()) -> None:
+    """Returns when the editor resumes. The top frame is the hit's."""
+    # While traced, a breakpoint in a function that the console calls would stop inside this stop.
+    with _untraced(), _state.turn:
+        if not attached.is_set():
+            return
+        with notices.contained():
+            _suspend(hit, reason, breakpoint_ids)
+
+
+def _suspend(hit: Hit, reason: str, breakpoint_ids: Sequence[int]) -> None:
+    frame = hit.frame or sys._getframe()
+    lender = next((each for each in threading.enumerate() if each.ident == hit.frame_thread), None)
+    borrowed = lender is not None and lender is not threading.current_thread()
+
+    def announce() -> None:
+        _announce(hit)
+        details = {"reason": reason, "description": hit.headline, "text": hit.condition}
+        body = {"threadId": pydevd_internals.current_thread_id(), "hitBreakpointIds": list(breakpoint_ids), **details}
+        pydevd_internals.send_event("torchDap/comingStop", body)
+
+    with _recorded(Stop(hit)):
+        pydevd_internals.suspend(BorrowedFrame(frame) if borrowed else frame, announce)
+    if borrowed and lender is not None and attached.is_set():
+        pydevd_internals.hand_step_to(lender, frame)
+
+
+def handle_pause(pause: Pause) -> None:
+    """Surrounds every stop: debugpy's own, and ours once it has begun."""
+    if pause.exception is None and not pause.at_breakpoint and _runs_for_us(pause.frame):
+        return
+    engine = get_engine()
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(engine.muted())
+        with notices.contained():
+            for callback in before_stop:
+                callback()
+            if pause.exception is not None:
+                hit = engine.harm_of_uncaught(pause.exception) if pause.uncaught else None
+                stack.enter_context(_recorded(Stop(hit, pause.exception)))
+                if hit is not None:
+                    _announce(hit)
+        pause.wait()
+    with notices.contained():
+        line_events.rearm(program_frames(sys._getframe()))
+        threads.sync_this_thread()
+
+
+def handle_uncaught(error: BaseException) -> None:
+    """For an exception at which debugpy did not stop. One that it stopped at has spoken already."""
+    with notices.contained():
+        if attached.is_set() and (hit := get_engine().harm_of_uncaught(error)) is not None:
+            frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+            hit.frame = next(filter(pydevd_internals.is_user_code, reversed(frames)), frames[-1])
+            stop_at(hit)
+
+
+def report_of(hit: Hit) -> str:
+    """The engine's report, and what to do next in an editor."""
+    if hit.rerun_steps is not None:
+        return f'{hit.message}\nTo find the line, rerun with: "check": "op", "scope": {{"steps": "{hit.rerun_steps}"}}'
+    if hit.origin is not None and hit.origin.address is not None and hit.origin.place != hit.at:
+        return f'{hit.message}\nStop there live with: "breakOn": ["address == \'{hit.origin.address}\'"]'
+    return hit.message
+
+
+def _announce(hit: Hit) -> None:
+    body = hit.to_json()
+    for place in filter(None, (body["at"], body["origin"])):
+        place["file"] = pydevd_internals.to_editor_path(place["file"])
+    pydevd_internals.send_event("torchDap/hit", body)
+    # Editors show `exceptionInfo` only at an exception, and some never.
+    pydevd_internals.send_event("output", {"category": "console", "output": report_of(hit) + "\n"})
+
+
+@contextlib.contextmanager
+def _recorded(stop: Stop) -> Iterator[None]:
+    thread_id, state = pydevd_internals.current_thread_id(), _state
+    state.stops[thread_id] = stop
+    if stop.hit is not None:
+        vars(builtins)[operands.NAME] = operands.Operation(stop.hit)
+    try:
+        yield
+    finally:
+        del state.stops[thread_id]
+        if stop.hit is not None:
+            vars(builtins).pop(operands.NAME, None)
+
+
+@contextlib.contextmanager
+def _untraced() -> Iterator[None]:
+    state = ctypes.c_void_p(_thread_state())
+    ctypes.pythonapi.PyThreadState_EnterTracing(state)
+    try:
+        yield
+    finally:
+        ctypes.pythonapi.PyThreadState_LeaveTracing(state)
+
+
+# A prototype of our own, since the attributes of `ctypes.pythonapi` are shared with the program.
+_thread_state = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThreadState_Get", ctypes.pythonapi))
+
+
+def _runs_for_us(frame: FrameType) -> bool:
+    """Whether this is library code that runs only because the engine does. A step or a pause must not end there."""
+    own_package = __name__.partition(".")[0]
+    callee_package = None
+    each: FrameType | None = frame
+    while each is not None and not pydevd_internals.is_user_code(each):
+        package = str(each.f_globals.get("__name__")).partition(".")[0]
+        # Elsewhere the engine calls torch for the program, as around `backward`.
+        if package == own_package and (
+            each.f_code.co_name == "__torch_dispatch__" or callee_package not in ("torch", own_package, "runpy")
+        ):
+            return True
+        callee_package, each = package, each.f_back
+    return False
+
+
+class BorrowedFrame:
+    """A frame of the thread that waits in `backward`, shown for one of autograd's own threads.
+
+    pydevd files frames by their identity, so two stopped threads must not share the real one.
+    """
+
+    def __init__(self, frame: FrameType) -> None:
+        self.real = frame
+        self.f_back = None if frame.f_back is None else BorrowedFrame(frame.f_back)
+        self.f_trace = None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.real, name)
