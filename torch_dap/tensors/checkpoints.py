@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import pickletools
 import re
 import warnings
 import zipfile
@@ -79,11 +80,21 @@ def _read_torch(path: Path) -> object:
             with path.open("rb") as stream:
                 return torch.load(stream, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
+        if not zipfile.is_zipfile(path):
+            _check_pickles_are_whole(path)
         found = re.search(r"GLOBAL (\S+)", str(error))
         raise CheckpointError(
             f"{path} needs unpickling, as it holds {found[1] if found else 'more than tensors and plain data'}. "
             "That can run code, so it was not read; save a state_dict() instead"
         ) from error
+
+
+def _check_pickles_are_whole(path: Path) -> None:
+    """Raises if not. A file of torch's old format that ends within a name seems to hold an unknown class."""
+    with path.open("rb") as stream:
+        for _ in ("magic number", "version", "system", "content"):
+            for _ in pickletools.genops(stream):
+                pass
 
 
 def _read_numpy(path: Path) -> object:

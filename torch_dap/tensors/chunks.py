@@ -11,7 +11,8 @@ _ACCELERATOR_PIECE = 1 << 21
 
 
 def piece_size(values: Tensor) -> int:
-    return _CPU_PIECE if values.is_cpu else _ACCELERATOR_PIECE
+    size = _CPU_PIECE if values.is_cpu else _ACCELERATOR_PIECE
+    return size // 4 if values.is_complex() else size  # Magnitudes take several double-precision temporaries.
 
 
 def pieces(values: Tensor, limit: int | None = None) -> Iterator[Tensor]:

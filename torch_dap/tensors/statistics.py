@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from .chunks import in_memory_order, piece_size, pieces, widest_float, without_repeats
+from .chunks import in_memory_order, pieces, widest_float, without_repeats
 from .values import SPARSE_LAYOUTS, stored, widened
 
 _T = TypeVar("_T")
@@ -243,9 +243,7 @@ class Statistics:
     def _chunks(self) -> Iterator[Tensor]:
         if self._values is None:
             return
-        # Magnitudes take several double-precision temporaries.
-        limit = piece_size(self._values) // (4 if self._values.is_complex() else 1)
-        for piece in pieces(self._values, limit):
+        for piece in pieces(self._values):
             chunk = widened(piece)
             yield magnitudes(chunk) if chunk.is_complex() else chunk
 
