@@ -1,6 +1,7 @@
 """Real VS Code with the built extension in a fresh profile: code-server, shown in headless Chromium."""
 
 import contextlib
+import fcntl
 import json
 import os
 import re
@@ -60,7 +61,10 @@ def is_installed():
 
 def build_vsix(folder):
     vsix = folder / "torch-dap.vsix"
-    run(["npm", "run", "package", "--", "--out", vsix], cwd=EXTENSION)
+    # Parallel test workers build in the same folder.
+    with (EXTENSION / "package.json").open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        run(["npm", "run", "package", "--", "--out", vsix], cwd=EXTENSION)
     return vsix
 
 

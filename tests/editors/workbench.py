@@ -31,6 +31,7 @@ class Workbench:
         self.terminal = page.locator(".xterm-rows").last
         self.stop_reason = page.locator(".call-stack-state-message")
         self.toolbar = page.locator(".debug-toolbar")
+        self.run_button = page.locator(".editor-actions").get_by_label("Debug with torch-dap")
         self.viewer = page.frame_locator("iframe.webview >> visible=true").frame_locator("#active-frame")
 
     def pick(self, typed, shown):
@@ -50,20 +51,39 @@ class Workbench:
     def command(self, title):
         self.pick(f">{title}", title)
 
-    def answer(self, text):
+    def answer(self, question, text):
+        expect(self.picker).to_contain_text(question)
         self.picker.locator("input").fill(text)
         self.page.keyboard.press("Enter")
 
     def open(self, name):
         self.pick(name, name)
         expect(self.page.locator(".tab.active", has_text=name)).to_be_visible()
-        self.line_number(1).wait_for()
+        # Until the extensions are registered, which puts this button there, F5 does nothing.
+        expect(self.run_button).to_be_visible()
 
     def line_number(self, number):
         return self.editor.locator(".line-numbers").get_by_text(str(number), exact=True)
 
     def line(self, text):
         return self.editor.locator(".view-line", has_text=spaced(text))
+
+    def text_after(self, text):
+        """What decorations append to a line. It is in the style sheet, not among the line's text."""
+        script = "line => [...line.querySelectorAll('span')].map(span => getComputedStyle(span, '::after').content)"
+        return " ".join(self.line(text).evaluate(script)).replace("\xa0", " ")
+
+    def evaluate(self, expression):
+        self.command("Debug Console: Focus on Debug Console View")
+        self.page.locator(".repl-input-wrapper .view-lines").click()
+        self.page.keyboard.insert_text(expression)
+        self.page.keyboard.press("Escape")
+        self.page.keyboard.press("Enter")
+
+    def close_viewers(self):
+        self.line("import torch").click()
+        self.command("View: Close Editors in Other Groups")
+        expect(self.page.locator("iframe.webview")).to_have_count(0)
 
     def menu(self, target, entry):
         target.click(button="right")
@@ -90,6 +110,11 @@ class Workbench:
     def scope(self, name):
         return self.rows("variables").filter(has=self.page.locator(".scope", has_text=name))
 
+    def show_only_scope(self, name):
+        """Lists hold only the rows in sight, so the others are closed to make room."""
+        expect(self.scope(name)).to_be_attached()
+        self.expand(self.scope(name))
+
     def press_toolbar(self, button):
         self.toolbar.locator(f'[aria-label^="{button}"]').first.click()
 
@@ -98,7 +123,8 @@ class Workbench:
         expect(self.editor.locator(".debug-top-stack-frame-line")).to_be_attached()
 
     def end_session(self):
-        self.press_toolbar("Stop")
+        if self.toolbar.is_visible():
+            self.press_toolbar("Stop")
         expect(self.toolbar).to_be_hidden()
 
     def notification(self, text):

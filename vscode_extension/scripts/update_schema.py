@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from torch_dap.adapter.settings import SETTINGS
+from torch_dap.trace.options import RECORD_KEYS
 
 MANIFEST = Path(__file__).resolve().parents[1] / "package.json"
 
@@ -101,6 +102,7 @@ ONLY_FOR_LAUNCH = {"trace"}
 
 def configuration_attributes() -> Schema:
     ours = {setting.key: {"description": setting.description, **setting.schema} for setting in SETTINGS}
+    ours["record"]["properties"] = {name: {"description": text} for name, text in RECORD_KEYS.items()}
     for_attach = {name: schema for name, schema in ours.items() if name not in ONLY_FOR_LAUNCH}
     return {
         "launch": {"properties": {**ours, **LAUNCH, **COMMON}},

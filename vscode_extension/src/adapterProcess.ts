@@ -7,6 +7,10 @@ import type { DapMessage } from "./session";
 
 const KEPT_STDERR_CHARACTERS = 2000;
 const TIME_TO_CLEAN_UP_MS = 15_000;
+const QUIET_FAILURE = {
+  success: false,
+  body: { error: { id: 0, format: "The adapter has stopped.", showUser: false } },
+};
 
 /**
  * The adapter as our own child process. When VS Code starts an adapter itself, it drops its stderr and ends the
@@ -72,10 +76,10 @@ export class AdapterProcess implements vscode.DebugAdapter {
     this.answerForAdapter();
   }
 
-  /** VS Code would wait for these for ever. It shows no dialog for a request that was "cancelled". */
+  /** VS Code would wait for these for ever. */
   private answerForAdapter(): void {
     for (const { seq, command } of this.unanswered.values()) {
-      const outcome = command === "disconnect" ? { success: true } : { success: false, message: "cancelled" };
+      const outcome = command === "disconnect" ? { success: true } : QUIET_FAILURE;
       this.messages.fire({ type: "response", seq: 0, request_seq: seq, command, ...outcome });
     }
     this.unanswered.clear();

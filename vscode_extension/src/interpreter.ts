@@ -108,7 +108,8 @@ async function probe(candidate: Candidate, folder: Folder): Promise<Interpreter 
     const options = { cwd: folder?.uri.fsPath, timeout: PROBE_TIMEOUT_MS };
     const { stdout } = await promisify(execFile)(candidate.command, ["-I", "-c", PROBE], options);
     const [executable, major, minor] = JSON.parse(lastLine(stdout)) as [string, number, number];
-    return { executable, major, minor };
+    // A path is kept as given, since it may be a wrapper that prepares the environment.
+    return { executable: path.isAbsolute(candidate.command) ? candidate.command : executable, major, minor };
   } catch (error) {
     log.info(`Cannot run ${candidate.command}, from ${candidate.source}: ${lastLine(messageOf(error))}`);
     return undefined;

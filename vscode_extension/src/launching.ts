@@ -14,7 +14,12 @@ export function registerLaunching(bundle: string): vscode.Disposable[] {
     }),
     vscode.debug.registerDebugAdapterDescriptorFactory(DEBUG_TYPE, {
       async createDebugAdapterDescriptor({ workspaceFolder, configuration }) {
-        const python = await adapterInterpreter(workspaceFolder, configuration);
+        const python = await interpreterForServer(
+          "The adapter",
+          workspaceFolder,
+          configuredPython(configuration),
+        ).catch(report);
+        if (!python) throw new vscode.CancellationError();
         return new vscode.DebugAdapterInlineImplementation(new AdapterProcess(python, [bundle, "adapter"]));
       },
     }),
@@ -51,27 +56,21 @@ function configuredPython(configuration: vscode.DebugConfiguration): string | un
   return typeof python === "string" ? python : undefined;
 }
 
-function adapterInterpreter(folder: vscode.WorkspaceFolder | undefined, configuration: vscode.DebugConfiguration) {
-  return interpreterForServer("The adapter", folder, configuredPython(configuration));
-}
-
 async function withInterpreter(
   folder: vscode.WorkspaceFolder | undefined,
   configuration: vscode.DebugConfiguration,
 ): Promise<vscode.DebugConfiguration | undefined> {
-  try {
-    if (configuration.request === "launch") {
-      const python = await interpreterForProgram(folder, configuredPython(configuration));
-      const written: unknown = configuration.python;
-      configuration.python = Array.isArray(written) ? [python, ...(written as unknown[]).slice(1)] : python;
-      delete configuration.pythonPath;
-      configuration.cwd ??= folder?.uri.fsPath;
-    }
-    // Tried here too, since a failure in the adapter factory would show as a modal dialog with no way forward.
-    await adapterInterpreter(folder, configuration);
-    return configuration;
-  } catch (error) {
-    reportProcessFailure(messageOf(error));
-    return undefined;
-  }
+  if (configuration.request !== "launch") return configuration;
+  configuration.cwd ??= folder?.uri.fsPath;
+  // The Debug Console would open over the program's output.
+  if (configuration.console === "integratedTerminal") configuration.internalConsoleOptions ??= "neverOpen";
+  // A longer list is a command line, such as `uv run python`, which is the user's to get right.
+  if (Array.isArray(configuration.python) && configuration.python.length > 1) return configuration;
+  const python = await interpreterForProgram(folder, configuredPython(configuration)).catch(report);
+  return python ? { ...configuration, python, pythonPath: undefined } : undefined;
+}
+
+/** An error that is left to VS Code shows as a modal dialog, with no way forward. */
+function report(error: unknown): undefined {
+  reportProcessFailure(messageOf(error));
 }

@@ -12,10 +12,18 @@ export function registerVariableCommands(): vscode.Disposable[] {
         defaultUri: folder && vscode.Uri.joinPath(folder, `${nameFor(expression)}.pt`),
         filters: { PyTorch: ["pt"], NumPy: ["npy"], safetensors: ["safetensors"] },
       });
-      if (file) await runInConsole(`.save ${expression} ${JSON.stringify(file.fsPath)}`);
+      if (!file) return;
+      // The console's quotes have no escapes. The dialog has already asked before replacing a file.
+      const quote = file.fsPath.includes('"') ? "'" : '"';
+      await runInConsole(`.save --force ${expression} ${quote}${file.fsPath}${quote}`);
     }),
     onExpression("takeSnapshot", (expression) => runInConsole(`.snap ${snapshotOf(expression)} ${expression}`)),
-    onExpression("compareWithSnapshot", (expression) => runInConsole(`.diff ${snapshotOf(expression)} ${expression}`)),
+    onExpression("compareWithSnapshot", async (expression) => {
+      const name = snapshotOf(expression);
+      const taken = (await evaluateInConsole(".snap")).split("\n").some((line) => line.startsWith(`${name}:`));
+      if (!taken) throw new Error(`There is no snapshot of ${expression} yet. Choose Take Snapshot first.`);
+      await runInConsole(`.diff ${name}`);
+    }),
     command("goToProducer", ({ container, variable }: VariableRow) =>
       pausedFrame().session.customRequest("torchDap/gotoProducer", {
         variablesReference: container.variablesReference,
@@ -40,11 +48,15 @@ function snapshotOf(expression: string): string {
   return `before_${nameFor(expression)}`;
 }
 
-async function runInConsole(expression: string): Promise<void> {
+async function evaluateInConsole(expression: string): Promise<string> {
   const { session, frameId } = pausedFrame();
   const { result } = (await session.customRequest("evaluate", { expression, frameId, context: "repl" })) as {
     result: string;
   };
-  vscode.debug.activeDebugConsole.appendLine(`${expression}\n${result}`);
+  return result;
+}
+
+async function runInConsole(line: string): Promise<void> {
+  vscode.debug.activeDebugConsole.appendLine(`${line}\n${await evaluateInConsole(line)}`);
   await vscode.commands.executeCommand("workbench.panel.repl.view.focus");
 }

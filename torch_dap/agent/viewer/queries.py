@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from ...tensors.locations import count_of, indices_of
+from ...tensors.privacy import unobserved
 from ...tensors.statistics import Statistics
 from ...tensors.summary import number, summarize
 from ...tensors.values import widened
@@ -30,7 +31,8 @@ def answer(value: object, query: Json) -> Json:
     kind = field(query, "kind", str)
     if kind not in _KINDS:
         raise UserError(f"kind must be one of {', '.join(_KINDS)}, not {kind!r}.")
-    return _KINDS[kind](subject_of(value), query)
+    with unobserved():
+        return _KINDS[kind](subject_of(value), query)
 
 
 def field(holder: Json, key: str, kind: type[_T]) -> _T:
