@@ -1,0 +1,1 @@
+"""The verbs of `torch-dap trace`."""

@@ -1,0 +1,106 @@
+"""`check`: the hits that conditions would have had in the live run, with repeats folded."""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+
+from ..conditions import Condition, ConditionError, parse
+from .errors import TraceError
+from .events import event_at
+from .findings import Findings, Hit, hit_for, spans
+from .matching import Match, Matcher
+from .part import Part
+from .selection import Selection
+
+# The fewest events between two reports of progress.
+_STRETCH = 50_000
+
+
+@dataclass
+class _Fold:
+    part: Part
+    first: Match
+    position: int
+    last_step: int
+    count: int = 0
+
+
+def parsed(texts: Iterable[str]) -> list[Condition]:
+    try:
+        return [parse(text) for text in dict.fromkeys(texts)]
+    except ConditionError as error:
+        raise TraceError(f"cannot check {error.text!r}: {error}") from error
+
+
+def check(
+    parts: Iterable[Part],
+    conditions: Sequence[Condition],
+    selection: Selection,
+    last_step: int,
+    advance: Callable[[int], None],
+) -> Findings:
+    matcher = Matcher(conditions)
+    notes = [warning for condition in conditions for warning in condition.warnings]
+    ranked: list[tuple[tuple[int, bool, float], Hit]] = []
+    operations = 0
+    for part in parts:
+        where = selection.where(part, last_step, matcher.sites(part, selection.sites(part)))
+        if selection.slot is not None:
+            where += f" AND t.slot = {selection.slot:d}"
+        folds: dict[Hashable, _Fold] = {}
+        first, last = part.extent()
+        stretch = max(_STRETCH, (last - first) // 100)
+        for start in range(first, last + 1, stretch):
+            end = min(last, start + stretch - 1)
+            _fold(folds, part, conditions, matcher.matches(part, f"e.id BETWEEN {start} AND {end} AND {where}"))
+            advance(end - start + 1)
+        ranked += filter(None, (_ranked_hit(fold, conditions) for fold in folds.values()))
+        notes += _blind_spots(part)
+        operations += part.operation_count
+    undecided = matcher.undecided
+    if not operations:
+        undecided += [
+            f"'{c.text}' needs operations, and none was recorded" for c in conditions if c.event == "operation"
+        ]
+    if undecided and not ranked:
+        raise TraceError("; ".join(undecided))
+    ranked.sort(key=lambda entry: entry[0])
+    return Findings((hit for _, hit in ranked), dict.fromkeys([*undecided, *notes]))
+
+
+def _fold(folds: dict[Hashable, _Fold], part: Part, conditions: Sequence[Condition], matches: Iterable[Match]) -> None:
+    for match in matches:
+        site, taken = match.site, False
+        place = part.place(site.origin)
+        line = place and place[:2]
+        for position in sorted(match.slots):
+            # As in a live run: these speak once for each line, and one event gives at most one hit.
+            once = conditions[position].needs_birth or site.kind == "harm"
+            key = (position, line) if once else (position, line, site.op, site.phase, site.param)
+            fold = folds.get(key)
+            if taken and fold is None:
+                continue
+            taken = taken or fold is None or not once
+            if fold is None:
+                fold = folds[key] = _Fold(part, match, position, match.step)
+            fold.count += 1
+            fold.last_step = match.step
+
+
+def _ranked_hit(fold: _Fold, conditions: Sequence[Condition]) -> tuple[tuple[int, bool, float], Hit] | None:
+    event = event_at(fold.part, fold.first.event)
+    if event is None:  # A run that is still recording has dropped it.
+        return None
+    hit = hit_for(event, conditions[fold.position], fold.first.slots[fold.position])
+    held = [conditions[position].text for position in sorted(fold.first.slots)]
+    hit.update(conditions=held, count=fold.count, last_step=fold.last_step)
+    return event.order, hit
+
+
+def _blind_spots(part: Part) -> list[str]:
+    recorded = {step.number for step in part.steps if step.operations}
+    notes = []
+    if not part.meta.get("worker") and len(recorded) <= max(recorded, default=-1):
+        notes.append(f"operations were recorded only in steps {spans(sorted(recorded))}")
+    if part.ending != "closed":
+        notes.append(f"{part.name} may lack the end of the run: {part.ending}")
+    return notes

@@ -1,0 +1,158 @@
+"""The observer that records a run. It is made before the program imports torch, so it does not import it either."""
+
+import multiprocessing
+import os
+import platform
+import sqlite3
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ..engine.core import get_engine
+from ..engine.hits import Hit
+from ..engine.observers import Observer
+from .errors import TraceError
+from .folder import Claimant, claim, disk_use, join
+from .options import RecordOptions
+from .writer import PartWriter
+
+if TYPE_CHECKING:
+    from ..engine.facts import ParameterFacts
+    from ..engine.operation import Operation
+    from .scribe import Scribe
+
+# Tells child processes that the trace in a folder is their parent's: they add to it, and do not find it in the way.
+_PARENT = "TORCH_DAP_RECORDING"
+# A step that lasts long is written in pieces, so that memory stays small and a kill loses little.
+_MOST_PENDING = 4000
+_LONGEST_SECONDS = 2.0
+# SQLite must not close, in a forked child, a file that its parent is writing.
+_inherited: list[PartWriter] = []
+
+
+class Recorder(Observer):
+    """Claims the folder at once, and raises TraceError if it cannot. Later faults stop only the recording."""
+
+    def __init__(self, folder: str | os.PathLike[str], options: RecordOptions | None = None) -> None:
+        self._folder, self._options = Path(folder).absolute(), options or RecordOptions()
+        self._engine = get_engine()
+        self._process, self._lock = os.getpid(), threading.RLock()
+        self._writer: PartWriter | None = None
+        self._scribe: Scribe | None = None
+        self._is_over = False
+        self._due = 0.0
+        self._parent = os.environ.get(_PARENT)
+        parent_id, _, parent_folder = (self._parent or "").partition(":")
+        if parent_folder == str(self._folder) and parent_id != str(self._process):
+            return
+        try:
+            self._open(claim(self._folder, self._claimant(), self._options.overwrite), is_worker=False)
+        except (OSError, sqlite3.Error) as error:
+            raise TraceError(f"cannot record in {self._folder}: {_reason(error)}") from error
+        os.environ[_PARENT] = f"{self._process}:{self._folder}"
+
+    def wants_step(self, step: int) -> bool:
+        return not self._is_over and step % self._options.every == 0
+
+    def operation(self, operation: "Operation") -> None:
+        self._write(lambda scribe: scribe.operation(operation))
+
+    def birth(self, operation: "Operation") -> None:
+        self._write(lambda scribe: scribe.birth(operation))
+
+    def gradients(self, parameters: "Sequence[ParameterFacts]") -> None:
+        self._write(lambda scribe: scribe.parameters("grad_norm", parameters))
+
+    def updated(self, parameters: "Sequence[ParameterFacts]") -> None:
+        self._write(lambda scribe: scribe.parameters("change", parameters))
+
+    def step_ended(self, step: int) -> None:
+        if self._scribe is not None:
+            self._write(lambda scribe: scribe.step_ended(), commit=True, completed=step)
+
+    def harm(self, hit: Hit) -> None:
+        self._write(lambda scribe: scribe.harm(hit), commit=True)
+
+    def hit(self, hit: Hit) -> None:
+        self._write(lambda scribe: scribe.hit(hit), commit=True)
+
+    def close(self) -> None:
+        self._notice_fork()
+        with self._lock:
+            if self._scribe is not None:
+                self._write(lambda scribe: None, commit=True)
+            self._end("closed")
+        if os.environ.get(_PARENT) == f"{self._process}:{self._folder}":
+            del os.environ[_PARENT]
+            if self._parent is not None:
+                os.environ[_PARENT] = self._parent
+
+    def _write(self, action: "Callable[[Scribe], None]", commit: bool = False, completed: int | None = None) -> None:
+        self._notice_fork()
+        with self._lock:
+            if self._is_over:
+                return
+            try:
+                writer = self._writer or self._join()
+                action(self._scribe or self._start(writer))
+                if commit or writer.pending >= _MOST_PENDING or time.monotonic() > self._due:
+                    writer.describe(rank=self._engine.rank)
+                    writer.commit(completed)
+                    self._due = time.monotonic() + _LONGEST_SECONDS
+            except (OSError, sqlite3.Error, TraceError) as error:
+                self._end(_reason(error))
+                self._engine.notice(
+                    f"recording in {self._folder} has stopped, and your program goes on: {_reason(error)}"
+                )
+            except Exception as error:
+                self._end(f"a fault in torch-dap: {error!r}")
+                raise
+
+    def _start(self, writer: PartWriter) -> "Scribe":
+        from .scribe import Scribe
+
+        self._scribe = Scribe(self._engine, writer, self._options)
+        return self._scribe
+
+    def _open(self, part: str, is_worker: bool) -> PartWriter:
+        self._writer = writer = PartWriter(self._folder, part, self._options, is_worker)
+        writer.describe(rank=self._engine.rank, worker=is_worker, options=self._options.to_json())
+        writer.describe(command=sys.orig_argv, python=platform.python_version())
+        writer.commit()
+        self._due = time.monotonic() + _LONGEST_SECONDS
+        return writer
+
+    def _join(self) -> PartWriter:
+        """Only once there is something to write, since many children never run an operation."""
+        cap = self._options.max_bytes
+        if cap is not None and disk_use(self._folder) > cap // 2:
+            raise TraceError("under its size cap there is no room for another worker's part")
+        return self._open(join(self._folder, self._claimant()), is_worker=True)
+
+    def _claimant(self) -> Claimant:
+        parent = multiprocessing.parent_process()
+        if parent is not None:
+            return Claimant(f"children of {parent.pid}", self._engine.rank, multiprocessing.current_process().name)
+        distributed = sys.modules.get("torch.distributed")
+        is_ready = distributed is not None and distributed.is_available() and distributed.is_initialized()
+        ranks = distributed.get_world_size() if distributed and is_ready else os.environ.get("WORLD_SIZE", "1")
+        return Claimant(f"{ranks} ranks", self._engine.rank)
+
+    def _notice_fork(self) -> None:
+        if self._process != os.getpid():
+            self._process, self._lock = os.getpid(), threading.RLock()
+            _inherited.extend(filter(None, [self._writer]))
+            self._writer = self._scribe = None
+
+    def _end(self, ending: str) -> None:
+        self._is_over = True
+        writer, self._writer, self._scribe = self._writer, None, None
+        if writer is not None:
+            writer.close(ending)
+
+
+def _reason(error: Exception) -> str:
+    return getattr(error, "strerror", None) or str(error)

@@ -1,0 +1,80 @@
+"""What the recorder remembers of live tensors: who produced each, and its measures. It keeps no storage alive."""
+
+import weakref
+from dataclasses import dataclass, field
+
+from torch import Tensor, UntypedStorage
+
+from .schema import Measures
+
+Key = tuple[int, int]
+"""A row of `tensors`: its event and slot."""
+
+# A data set is cut into ever new slices, and is never written.
+_MOST_VIEWS = 256
+
+
+@dataclass(slots=True)
+class Known:
+    key: Key
+    step: int
+    producer: int | None
+    measures: Measures | None
+    #: The measures can be trusted only while `Storages.epoch` is still this.
+    epoch: int
+
+
+@dataclass(slots=True)
+class Memory:
+    """One storage."""
+
+    reference: "weakref.ref[UntypedStorage] | None" = None
+    views: dict[object, Known] = field(default_factory=dict)
+    writer: int | None = None
+    #: NumPy or a collective may write it with no operation to tell us.
+    is_shared: bool = False
+    #: The name of the parameter that it belongs to.
+    param: str | None = None
+
+    def written(self, event: int) -> None:
+        self.views.clear()
+        self.writer = event
+
+    def remember(self, view: object, known: Known) -> None:
+        if len(self.views) >= _MOST_VIEWS:
+            # The oldest is the whole tensor, which is wanted again and again.
+            self.views = dict([next(iter(self.views.items()))])
+        self.views[view] = known
+
+
+class Storages:
+    def __init__(self) -> None:
+        self._memories: dict[int, Memory] = {}
+        #: Advanced whenever operations may have run unseen.
+        self.epoch = 0
+
+    def find(self, tensor: Tensor) -> tuple[Memory, object]:
+        """The tensor's storage, and what tells it from the other views of that storage."""
+        try:
+            storage = tensor.untyped_storage()
+            view = (
+                tensor.storage_offset(),
+                tensor.shape,
+                tensor.stride(),
+                tensor.dtype,
+                tensor.is_conj(),
+                tensor.is_neg(),
+            )
+            hash(view)
+        except (RuntimeError, NotImplementedError, TypeError):  # Sparse and nested tensors are not followed.
+            return Memory(), None
+        # torch keeps one Python object for as long as the storage lives.
+        identity, memories = id(storage), self._memories
+        memory = memories.get(identity)
+        if memory is None:
+            memory = memories[identity] = Memory(weakref.ref(storage, lambda _: memories.pop(identity, None)))
+        memory.is_shared = memory.is_shared or not storage.resizable()
+        return memory, view
+
+    def is_current(self, memory: Memory, known: Known) -> bool:
+        return known.epoch == self.epoch and not memory.is_shared

@@ -1,0 +1,239 @@
+"""Writes one process's part: rows gather in memory and go to the index in whole transactions."""
+
+import contextlib
+import json
+import os
+import shutil
+import sqlite3
+import tokenize
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from .errors import TraceError
+from .folder import disk_use, index_path, values_path
+from .options import RecordOptions
+from .schema import Measures
+
+Place = tuple[str, int, str]
+"""A frame's file, line and function."""
+
+_LONGEST_SOURCE = 1 << 20
+_NO_MEASURES = (None,) * len(Measures._fields)
+# A generous size for any row but a file's or a hit's, and what a transaction needs beside its rows.
+_ROW_BYTES = 100
+_TRANSACTION_BYTES = 50_000
+_EXTEND_STEP = """INSERT INTO steps VALUES (?, ?, ?, ?, 0)
+    ON CONFLICT (step) DO UPDATE SET last = excluded.last, operations = operations + excluded.operations"""
+
+
+class SiteKey(NamedTuple):
+    """What the events of every step have in common. The frames are ids from `PartWriter.frames`."""
+
+    kind: str
+    op: str | None
+    phase: str | None
+    module: str | None
+    param: str | None
+    rank: int
+    thread: str | None
+    stack: int | None
+    origin: int | None
+    at: int | None
+
+
+class PartWriter:
+    """Not thread-safe. Raises OSError or sqlite3.Error when the disk fails, and TraceError at the size cap."""
+
+    def __init__(self, folder: Path, part: str, options: RecordOptions, is_worker: bool = False) -> None:
+        self.folder, self.part = folder, part
+        self.next_event = 1
+        self._options = options
+        self._is_worker = is_worker
+        self._rows: dict[str, list[tuple[Any, ...]]] = defaultdict(list)
+        self._ids: dict[str, dict[Any, int]] = defaultdict(dict)
+        self._flags: list[tuple[int, int, int]] = []
+        self._pinned: list[int] = []
+        self._text_bytes = 0
+        #: The first and last event and the count of operations, of what each step has added since the last commit.
+        self._extents: dict[int, list[int]] = {}
+        self._unfinished: set[int] = set()
+        self._completed: deque[int] = deque()
+        self._used = 0 if options.max_bytes is None else disk_use(folder)
+        self._index = sqlite3.connect(index_path(folder, part), isolation_level=None, check_same_thread=False)
+        # With a write-ahead log a reader never holds up the training, and a kill loses only the open transaction.
+        self._index.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA busy_timeout = 0;")
+
+    @property
+    def pending(self) -> int:
+        return len(self._rows["events"])
+
+    def describe(self, **facts: object) -> None:
+        self._rows["meta"] += [(key, json.dumps(value)) for key, value in facts.items()]
+
+    def frames(self, stack: Sequence[Place]) -> list[int]:
+        """The id of each frame of a stack, outermost first. Stacks share their common callers."""
+        ids: list[int] = []
+        for path, line, function in stack:
+            ids.append(self._intern("frames", (ids[-1] if ids else None, self._file(path), line, function)))
+        return ids
+
+    def keep_source(self, path: str) -> None:
+        """Copy a file's text into the trace, so that a replay can show it as it was."""
+        if path in self._ids["sources"]:
+            return
+        number = self._ids["sources"][path] = self._file(path)
+        # Code from a string, a notebook or an archive has no file to copy.
+        with contextlib.suppress(OSError, SyntaxError, ValueError):
+            if os.path.isfile(path) and os.path.getsize(path) <= _LONGEST_SOURCE:
+                with tokenize.open(path) as file:
+                    source = file.read()
+                self._rows["files"].append((number, _storable(path), *_stamp(path), source))
+                self._text_bytes += len(source)
+
+    def site(self, key: SiteKey) -> int:
+        return self._intern("sites", key)
+
+    def layout(self, dtype: str, shape: tuple[int | None, ...], device: str, param: str | None) -> int:
+        return self._intern("layouts", (dtype, json.dumps(shape), device, param))
+
+    def tensor(self, slot: int, layout: int, flags: int, producer: int | None, measures: Measures | None) -> None:
+        """Add a tensor to the next event."""
+        self._rows["tensors"].append((self.next_event, slot, layout, flags, producer, *(measures or _NO_MEASURES)))
+
+    def event(
+        self,
+        step: int,
+        site: int,
+        started: int,
+        inputs: str = "[]",
+        *,
+        number: int | None = None,
+        duration: int | None = None,
+        amount: float | None = None,
+    ) -> int:
+        event = self.next_event
+        self.next_event += 1
+        self._rows["events"].append((event, step, number, site, started, duration, amount, inputs))
+        self._unfinished.add(step)
+        extent = self._extents.setdefault(step, [event, event, 0])
+        extent[1] = event
+        extent[2] += duration is not None
+        return event
+
+    def flag(self, event: int, slot: int, bits: int) -> None:
+        self._flags.append((bits, event, slot))
+
+    def hit(self, event: int, live: bool, hit: dict[str, Any]) -> None:
+        text = json.dumps(hit)
+        self._rows["hits"].append((None, event, live, text))
+        self._text_bytes += len(text)
+
+    def holds(self, step: int) -> bool:
+        return step in self._unfinished or step in self._completed
+
+    def pin(self, event: int) -> None:
+        """Keep an event when its step is dropped."""
+        self._pinned.append(event)
+
+    def reserve(self, size: int) -> bool:
+        """Make room for a file of values. False when the cap leaves none."""
+        cap = self._options.max_bytes
+        if cap is None:
+            return True
+        if size > cap // 2 or not self._make_room(size + self._pending_bytes(), spare=1):
+            return False
+        self._used += size
+        return True
+
+    def commit(self, completed: int | None = None) -> None:
+        """Write what has gathered. `completed` is a step that has now ended."""
+        whole = completed in self._unfinished
+        if self._options.max_bytes is not None:
+            self._used = disk_use(self.folder)
+            if not self._make_room(self._pending_bytes(), spare=0 if whole else 1):
+                raise TraceError(f"it has reached its cap of {self._options.max_bytes} bytes")
+        with self._index:
+            self._index.execute("BEGIN")
+            for table, rows in self._rows.items():
+                if rows:
+                    self._index.executemany(f"REPLACE INTO {table} VALUES ({','.join('?' * len(rows[0]))})", rows)
+            self._index.executemany("UPDATE tensors SET flags = flags | ? WHERE event = ? AND slot = ?", self._flags)
+            self._index.executemany(_EXTEND_STEP, [(step, *extent) for step, extent in self._extents.items()])
+            self._index.execute("UPDATE steps SET complete = 1 WHERE step = ?", [completed])
+        for written in (self._rows, self._flags, self._extents):
+            written.clear()
+        self._text_bytes = 0
+        if completed is not None and whole:
+            self._unfinished.remove(completed)
+            self._completed.append(completed)
+            while self._options.last is not None and len(self._completed) > self._options.last:
+                self._drop_oldest()
+        if self._options.max_bytes is not None:
+            self._empty_log()
+
+    def close(self, ending: str) -> None:
+        """Say why recording ended, and fold the log into the index. Uncommitted rows are lost."""
+        # Neither may be possible on a full disk or beside a reader, and the part is whole without them.
+        with contextlib.closing(self._index), contextlib.suppress(sqlite3.Error):
+            self._index.execute("REPLACE INTO meta VALUES ('ended', ?)", [json.dumps(ending)])
+            self._index.execute("PRAGMA journal_mode = DELETE")
+
+    def _intern(self, table: str, key: tuple[Any, ...]) -> int:
+        ids = self._ids[table]
+        if key not in ids:
+            ids[key] = len(ids) + 1
+            self._rows[table].append((ids[key], *(_storable(v) if isinstance(v, str) else v for v in key)))
+        return ids[key]
+
+    def _file(self, path: str) -> int:
+        ids = self._ids["files"]
+        if path not in ids:
+            ids[path] = len(ids) + 1
+            self._rows["files"].append((ids[path], _storable(path), *_stamp(path), None))
+        return ids[path]
+
+    def _pending_bytes(self) -> int:
+        """Twice the rows' size, since they are in the log and in the index for a moment."""
+        return 2 * (sum(map(len, self._rows.values())) * _ROW_BYTES + self._text_bytes) + _TRANSACTION_BYTES
+
+    def _make_room(self, size: int, spare: int) -> bool:
+        """Drop the oldest steps, all but `spare`, until `size` more bytes fit under the cap."""
+        cap = self._options.max_bytes or 0
+        if self._is_worker and not self._completed and spare:
+            # A data loader's workers have no steps to drop, and must not crowd out the process that trains.
+            cap //= 2
+        while self._used + size > cap and len(self._completed) > spare:
+            self._drop_oldest()
+            self._empty_log()
+            self._used = disk_use(self.folder)
+        return self._used + size <= cap
+
+    def _drop_oldest(self) -> None:
+        step = self._completed.popleft()
+        ordinary = f"""SELECT id FROM steps JOIN events ON id BETWEEN first AND last
+            WHERE steps.step = :step AND events.step = :step AND id NOT IN ({",".join(map(str, self._pinned))})"""
+        with self._index:
+            self._index.execute("BEGIN")
+            for table, column in (("hits", "event"), ("tensors", "event"), ("events", "id")):
+                self._index.execute(f"DELETE FROM {table} WHERE {column} IN ({ordinary})", {"step": step})
+            self._index.execute("DELETE FROM steps WHERE step = ?", [step])
+        with contextlib.suppress(FileNotFoundError):
+            shutil.rmtree(values_path(self.folder, self.part, step))
+
+    def _empty_log(self) -> None:
+        self._index.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+
+
+def _stamp(path: str) -> tuple[int | None, int | None]:
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return None, None
+    return status.st_size, status.st_mtime_ns
+
+
+def _storable(text: str) -> str:
+    """SQLite refuses the lone surrogates that stand for undecodable bytes in a name."""
+    return text.encode(errors="backslashreplace").decode()
