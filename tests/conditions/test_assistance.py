@@ -1,5 +1,6 @@
 import pytest
 
+from tests.conditions import reference
 from torch_dap.conditions import WORDS, complete, help_text
 
 
@@ -30,3 +31,7 @@ def test_help_covers_every_word_or_one():
     assert [line.split()[0] for line in help_text().splitlines()[1:]] == list(WORDS)
     assert "Example: zeros > 0.9" in help_text("Zeros")
     assert "did you mean 'zeros'?" in help_text("zeroes")
+
+
+def test_the_manuals_reference_page_is_up_to_date():
+    assert reference.PAGE.read_text(encoding="utf-8") == reference.render(), "run python -m tests.conditions.reference"

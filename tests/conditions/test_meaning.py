@@ -14,6 +14,7 @@ CASES = [
     ("nan | inf", "inf", True, False),
     ("NOT nan AND step == 0", "nan", False, True),
     ("step == 0 and\r\n\tnan", "nan", True, False),
+    ("step == 0  # it's first\nand module == '#1'", "module", "#1", "#2"),
     ("absmax\u00a0> 1e3", "absmax", 1001.0, 1000.0),
     ("-1 < mean < 1", "mean", 0.5, 1.5),
     ("max != 0", "max", 1.0, float("nan")),

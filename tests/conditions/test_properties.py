@@ -1,17 +1,15 @@
-"""Seeded property tests. TORCH_DAP_FUZZ=N tries N examples of each."""
+"""Property tests of the parser, with plain Python and regular expressions as references."""
 
-import os
 import re
 from contextlib import suppress
 
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.conditions.facts import Facts
+from tests.conditions.fuzzing import seeded
 from torch_dap.conditions import WORDS, ConditionError, complete, parse, shapes
 from torch_dap.conditions.analysis import PLACE_WORDS
-
-seeded = settings(derandomize=True, deadline=None, max_examples=int(os.environ.get("TORCH_DAP_FUZZ", "200")))
 
 ATOMS = [*WORDS, "0", "-1", "1e999", "2j", "None", "...", "True", "'mm'", "'2:9'", "'b 3'", "b''", "f16", "i", "()"]
 FORMS = [

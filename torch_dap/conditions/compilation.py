@@ -4,7 +4,7 @@ import ast
 import builtins
 import warnings
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from .analysis import words_in
@@ -101,7 +101,9 @@ class _Writer:
     def _match(self, match: Match) -> ast.expr:
         matcher = MATCHERS[match.word]
         subject = self._read(match.subject) if isinstance(match.subject, Fact) else self._write(match.subject)
-        known = self._call(partial(matcher.matches_any, patterns=match.patterns), subject)
+        test = partial(matcher.matches_any, patterns=match.patterns)
+        # Names come again in every step. Addresses never do, and a symbolic size cannot be hashed.
+        known = self._call(test if match.word in ("address", "shape") else lru_cache(4096)(test), subject)
         if match.computed is None:
             return known
         computed = self._call(matcher.matches_any_unread, subject, self._write(match.computed))

@@ -17,6 +17,7 @@ _SPELLINGS = (
     ("complex128", "c128", "cdouble"),
     ("complex64", "c64", "cfloat", "csingle"),
     ("complex32", "c32", "chalf"),
+    ("bcomplex32", "bc32"),
     ("int64", "i64", "long", "longlong"),
     ("int32", "i32", "int", "intc"),
     ("int16", "i16", "short"),

@@ -13,6 +13,7 @@ MAX_DEPTH = 40
 # Every repair keeps the length, so that columns stay true.
 _PLAIN_QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
 _STRING_OR_KEYWORD = re.compile(r"""'[^']*'|"[^"]*"|\b(and|or|not|in)\b""", re.IGNORECASE)
+_STRING_OR_COMMENT = re.compile(r"""'[^']*'|"[^"]*"|(#.*)""")
 _HINTS = {
     r"&&": "write 'and' for '&&'",
     r"\|\|": "write 'or' for '||'",
@@ -32,10 +33,11 @@ class Source:
         if len(typed) > MAX_LENGTH:
             raise ConditionError(f"a condition is limited to {MAX_LENGTH} characters", MAX_LENGTH + 1, typed)
         prefix = PREFIX.match(typed)
-        rest = typed[prefix.end() if prefix else 0 :].lstrip()
+        rest = typed[prefix.end() if prefix else 0 :].translate(_PLAIN_QUOTES)
+        rest = _STRING_OR_COMMENT.sub(lambda found: " " * len(found[0]) if found[1] else found[0], rest).lstrip()
         self._start = len(typed) - len(rest)
         self.text = rest.rstrip()
-        spaced = re.sub(r"\s", " ", self.text.translate(_PLAIN_QUOTES))
+        spaced = re.sub(r"\s", " ", self.text)
         self._code = _STRING_OR_KEYWORD.sub(lambda found: found[0].lower() if found[1] else found[0], spaced)
         self.tree = self._parse()
         self._check_depth()

@@ -75,7 +75,7 @@ def actions(document: Document, observed: Observed, chosen: types.Range, break_c
         about = [_diagnostic(document, row, finding)]
         title = "Break here when a NaN or Inf is computed"
         where = {"uri": document.uri, "line": row + 1, "condition": _BIRTH, "address": finding.address}
-        command = types.Command(title, break_command, [where])
+        command = types.Command(title=title, command=break_command, arguments=[where])
         offered.append(types.CodeAction(title, types.CodeActionKind.QuickFix, about, command=command))
         if _can_take_comment(document.lines[row]):
             end = document.end_of(row)

@@ -80,7 +80,8 @@ def presets_for_gutter() -> list[dict[str, str]]:
 
 
 def _conditions_in(document: Document) -> list[Literal]:
-    return (launch_files if document.is_json else guard_calls).conditions_in(document.text)
+    find = launch_files.conditions_in if document.is_json else guard_calls.conditions_in
+    return find(document.text)
 
 
 def _cursor(document: Document, position: types.Position) -> tuple[Literal, int] | None:

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 _ESCAPE_OR_CHARACTER = re.compile(
     r"\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}|\\x[0-9a-fA-F]{2}"
-    r"""|\\\r?\n|\\['"\\/nrt]|.""",
+    r"""|\\U00(?:0[0-9a-fA-F]|10)[0-9a-fA-F]{4}|\\\r?\n|\\['"\\/nrtbf]|.""",
     re.DOTALL,
 )
-_ESCAPED = {"n": "\n", "r": "\r", "t": "\t", "\n": "", "\r\n": ""}
+_ESCAPED = {"n": "\n", "r": "\r", "t": "\t", "b": "\b", "f": "\f", "\n": "", "\r\n": ""}
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Literal:
 def _unescape(piece: str) -> str:
     if len(piece) == 1:
         return piece
-    if piece[1] in "ux":
+    if piece[1] in "uUx":
         units = "".join(chr(int(digits[1:], 16)) for digits in piece.split("\\")[1:])
         return units.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     return _ESCAPED.get(piece[1:], piece[1:])

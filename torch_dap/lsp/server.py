@@ -1,8 +1,6 @@
 """Routes the protocol's requests, and tells the editor when a run has written something new."""
 
 import asyncio
-import os
-import tokenize
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +9,7 @@ from pygls.exceptions import JsonRpcInvalidParams
 from pygls.lsp.server import LanguageServer
 
 from .. import __version__
+from ..observations.journal import lines_on_disk
 from . import annotations, condition_help
 from .documents import Document
 from .last_run import LastRun, Observed
@@ -59,14 +58,7 @@ class Server(LanguageServer):
         for document in map(Document, self.workspace.text_documents.values()):
             if document.real_path == path:
                 return document.lines
-        if not os.path.isfile(path):
-            return ()
-        try:
-            with tokenize.open(path) as file:
-                return file.read().split("\n")
-        except (OSError, ValueError, SyntaxError) as error:
-            self._log(f"Cannot read {path}: {error}")
-            return ()
+        return lines_on_disk(path)
 
     def _log(self, message: str) -> None:
         self.window_log_message(types.LogMessageParams(types.MessageType.Warning, message))

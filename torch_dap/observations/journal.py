@@ -1,0 +1,103 @@
+"""What one process has seen so far, within bounds that keep its file under `cache.MAX_BYTES`."""
+
+import os
+import threading
+import time
+import tokenize
+
+from . import cache
+from .records import Finding, Observations, Sighting, SourceRecord, fingerprints_of
+
+# Workers inherit it, and so do not take their parent's file for that of an earlier run.
+_STARTED_VARIABLE = "TORCH_DAP_RUN_STARTED"
+_MAX_SOURCE_LINES = 200_000
+_MAX_SIGHTINGS = 10_000
+_MAX_FINDINGS = 100
+
+
+def start_of_run() -> float:
+    inherited = os.environ.get(_STARTED_VARIABLE, "")
+    if not inherited.isdecimal():
+        inherited = os.environ[_STARTED_VARIABLE] = str(time.time_ns())
+    return int(inherited) / 1e9
+
+
+def lines_on_disk(path: str) -> list[str]:
+    """None at all where there is no readable Python source, as for code typed in a console."""
+    if not os.path.isfile(path):
+        return []
+    try:
+        with tokenize.open(path) as file:
+            return file.read().split("\n")
+    except (OSError, ValueError, SyntaxError):
+        return []
+
+
+class Journal:
+    """Any thread may use it. Paths are real paths, and `program` names the script whose earlier runs it replaces."""
+
+    def __init__(self, started: float, program: str) -> None:
+        self.process = os.getpid()
+        self._lock = threading.RLock()
+        self._program = program
+        self._file: cache.OwnFile | None = None
+        self._observations = Observations(started, time.time(), 0, {})
+        self._texts: dict[str, list[str]] = {}
+        self._sighting_count = 0
+        self._finding_count = 0
+        self._has_news = False
+
+    @property
+    def seconds_unsaved(self) -> float:
+        return time.time() - self._observations.written
+
+    def text_of(self, path: str, line: int) -> str | None:
+        """The line as it ran, if that is known. Nothing is kept about other lines."""
+        with self._lock:
+            if path not in self._texts:
+                self._texts[path] = self._read(path)
+            lines = self._texts[path]
+        return lines[line - 1] if 0 < line <= len(lines) else None
+
+    def wants_sighting(self, path: str, line: int, step: int) -> bool:
+        if self.text_of(path, line) is None:
+            return False
+        # A branch first taken in a later step comes without the operations after it, which were seen before.
+        earlier = self._observations.sources[path].sightings.get(line)
+        return earlier.step == step if earlier else self._sighting_count < _MAX_SIGHTINGS
+
+    def add_sighting(self, path: str, sighting: Sighting) -> None:
+        with self._lock:
+            sightings = self._observations.sources[path].sightings
+            self._sighting_count += sighting.line not in sightings
+            sightings[sighting.line] = sighting
+            self._has_news = True
+
+    def add_finding(self, path: str, finding: Finding) -> None:
+        """A line keeps its first harm, or else its first birth."""
+        with self._lock:
+            if self.text_of(path, finding.line) is None or self._finding_count >= _MAX_FINDINGS:
+                return
+            findings = self._observations.sources[path].findings
+            if finding.line not in findings or finding.did_harm > findings[finding.line].did_harm:
+                findings[finding.line] = finding
+                self._finding_count += 1
+                self._has_news = True
+
+    def save(self, rank: int) -> None:
+        """Writes if there is news. Raises OSError, or RuntimeError for a user with no home folder."""
+        with self._lock:
+            if self._has_news:
+                self._has_news = False
+                self._observations.written, self._observations.rank = time.time(), rank
+                self._file = self._file or cache.OwnFile(cache.folder(), self._program)
+                self._file.write(self._observations)
+
+    def _read(self, path: str) -> list[str]:
+        lines = lines_on_disk(path)
+        if not lines or len(lines) + sum(map(len, self._texts.values())) > _MAX_SOURCE_LINES:
+            return []
+        if self._observations.started < os.path.getmtime(path) <= time.time():
+            return []  # It was saved again after the run began, so it may not be what runs.
+        self._observations.sources[path] = SourceRecord(fingerprints_of(lines))
+        return lines
