@@ -91,7 +91,8 @@ def test_the_program_sees_what_it_sees_under_debugpy(tmp_path):
     program = tmp_path / "look.py"
     program.write_text(
         "import json, os, sys\n"
-        "seen = [sys.argv, sys.path, __name__, sorted(globals()), os.environ.get('PYTHONPATH'), 'torch' in sys.modules]\n"
+        "seen = [sys.argv, sys.path, __name__, sorted(globals()), os.environ.get('PYTHONPATH')]\n"
+        "seen.append('torch' in sys.modules)\n"
         "open(sys.argv[1], 'w').write(json.dumps(seen))\n"
     )
     seen, capabilities = [], []

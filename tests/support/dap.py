@@ -38,7 +38,7 @@ def line_of(path, tag):
 
 
 class Client:
-    """`children` says what this editor does with a child process: "start" an adapter, "dial" the port, or "ignore" it."""
+    """`children` is what this editor does for a child: "start" an adapter, "dial" the port, or "ignore" it."""
 
     def __init__(self, command=ADAPTER, address=None, children="ignore", environment=None, **initialize_arguments):
         self.process = None

@@ -85,8 +85,8 @@ def checked(command: str, arguments: Json) -> Json:
 
 
 def _fit(value: Any, shape: Shape, place: str) -> Any:
-    wanted = shape if isinstance(shape, type) else type(shape)
-    if type(value) is not wanted:
+    wanted: Any = shape if isinstance(shape, type) else type(shape)
+    if value.__class__ != wanted:
         raise RequestError(f"{place} must be {_NAMES[wanted]}.")
     if isinstance(shape, list):
         return [_fit(item, shape[0], f"{place}[{index}]") for index, item in enumerate(value)]

@@ -1,4 +1,4 @@
-"""The requests that set breakpoints. Each splits the editor's list between debugpy and the agent, and joins the answers."""
+"""The requests that set breakpoints. Each shares its list between debugpy and the agent, and joins the answers."""
 
 from collections.abc import Awaitable, Callable
 

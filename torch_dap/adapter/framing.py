@@ -63,7 +63,7 @@ def read_bodies(stream: BufferedIOBase) -> Iterator[bytes]:
 
 
 def decode(body: bytes | str) -> Json:
-    """Raises `ValueError` unless `body` is a JSON object. Python's NaN and Infinity become null: editors refuse them."""
+    """Raises `ValueError` unless `body` is a JSON object. NaN and Infinity become null: editors refuse them."""
     try:
         message = json.loads(body, parse_constant=lambda _: None)
     except RecursionError:

@@ -39,7 +39,7 @@ SETTINGS = (
     Setting(
         "check",
         {"type": "string", "enum": ["op", "step"]},
-        '"op" (the default) watches every operation. "step" tests only the loss, gradients and weights, and costs less.',
+        '"op" (the default) watches every operation. "step" tests only loss, gradients and weights, for less cost.',
     ),
     Setting(
         "record",

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from typing import Any
 
 from . import preflight, upstreams
 from .breakpoints import set_default_filters
@@ -120,7 +121,7 @@ async def _start_debugging(session: Session, command: str, arguments: Json) -> a
     client = {**(session.client_arguments or {}), "supportsStartDebuggingRequest": False}
     await session.upstream.request("initialize", client)
     answer = session.upstream.request(command, arguments)
-    initialized = asyncio.ensure_future(session.initialized.wait())
+    initialized: asyncio.Future[Any] = asyncio.ensure_future(session.initialized.wait())
     await asyncio.wait([answer, initialized], return_when=asyncio.FIRST_COMPLETED)
     initialized.cancel()
     if session.initialized.is_set():

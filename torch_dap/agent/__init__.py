@@ -1,1 +1,1 @@
-"""The part inside the debuggee: it starts the engine, stops threads and serves views. The adapter calls it by `entry`."""
+"""The part inside the debuggee: it starts the engine, stops threads and serves views."""

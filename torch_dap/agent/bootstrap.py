@@ -1,6 +1,6 @@
 """The first code of ours in the debuggee: it makes the package importable from memory, and touches no import path.
 
-The adapter sends this file alone, so it imports nothing of ours. It must also run on a Python that is too old, to say so.
+The adapter sends this file alone, so it imports nothing of ours. It also runs on too old a Python, to say so.
 """
 
 from __future__ import annotations

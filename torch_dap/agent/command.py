@@ -30,7 +30,7 @@ def evaluate(frame: FrameType | None, text: str) -> Any:
         raise UserError("Pause the program first: an expression needs a frame.")
     try:
         return eval(compile(text.strip(), "<expression>", "eval"), namespace(frame))
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise UserError(f"{type(error).__name__}: {error}") from None
 
 

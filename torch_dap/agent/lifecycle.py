@@ -98,9 +98,10 @@ def _install() -> None:
     engine.ignores_thread = pydevd_internals.is_debugger_thread
     engine.on_arming_change = threads.sync_all
     engine.start()
-    if not any(isinstance(observer, Sightings) for observer in engine.observers):
-        engine.add_observer(Sightings())
-    stopping.before_stop.append(operation_step.cancel_for_this_thread)
+    sightings = next((each for each in engine.observers if isinstance(each, Sightings)), None)
+    if sightings is None:
+        engine.add_observer(sightings := Sightings())
+    stopping.before_stop += [operation_step.cancel_for_this_thread, sightings.flush]
     pydevd_internals.around_pauses(stopping.handle_pause)
     pydevd_internals.on_detach(notices.contained()(end_session))
     pydevd_internals.on_connection_lost(notices.contained()(end_session))

@@ -25,7 +25,7 @@ def set_lines(path: str, breakpoints: list[Json]) -> list[Json]:
         condition, hit_count = _read(entry["tensorCondition"], entry)
         if condition.event != "operation":
             raise UserError(f"`{condition.event}` is no operation of a line: put it in breakOn or use .break.")
-        line, span = statements.locate(file, entry["line"])
+        line = statements.locate(file, entry["line"])
         return Breakpoint(
             f"{os.path.basename(file)}:{line}: {condition.text}",
             "breakpoint",
@@ -33,7 +33,7 @@ def set_lines(path: str, breakpoints: list[Json]) -> list[Json]:
             hit_count,
             log_message=entry.get("logMessage", ""),
             line=(file, line),
-            after_line=functools.partial(statements.after, span),
+            after_line=functools.partial(statements.after, file, line),
         )
 
     return _replace(("lines", file), breakpoints, make)
@@ -113,7 +113,8 @@ def _both(first: Condition, second: Condition) -> Condition:
 
 def _replace(group: Hashable, entries: list[Json], make: Callable[[Json], Breakpoint]) -> list[Json]:
     """A breakpoint that is sent again unchanged keeps its id and its count."""
-    before, kept, answers = registry.in_group(group), {}, []
+    before, answers = registry.in_group(group), []
+    kept: dict[Hashable, Breakpoint] = {}
     for entry in entries:
         key = json.dumps(entry, sort_keys=True)
         try:

@@ -67,7 +67,7 @@ def _get(name: str) -> Any:
 
 
 def missing() -> dict[str, list[str]]:
-    """For each feature that cannot work with this pydevd, the names that it lacks. Raises ImportError with no debugpy."""
+    """For each feature that cannot work with this pydevd, the names that it lacks. Needs debugpy installed."""
     if "pydevd" not in sys.modules:
         importlib.import_module("debugpy._vendored.force_pydevd")
     lacking: dict[str, list[str]] = {}
@@ -98,7 +98,7 @@ def send_event(name: str, body: dict[str, Any]) -> None:
 
 
 def send_without_delay() -> None:
-    """pydevd writes a header and a body apart, so with Nagle's algorithm each reply waits 40 ms. Only speed is at stake."""
+    """pydevd writes header and body apart, so Nagle's algorithm holds each reply 40 ms. Only speed is at stake."""
     with contextlib.suppress(AttributeError, OSError):
         _debugger().writer.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 

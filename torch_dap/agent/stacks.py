@@ -40,7 +40,7 @@ def report(thread_id: int) -> dict[str, Any]:
     if stop is None:
         return {}
     if stop.exception is not None:
-        parts = [get_engine().explain_exception(stop.exception), stop.hit and stopping.report_of(stop.hit)]
+        parts = [get_engine().explain_exception(stop.exception), stopping.report_of(stop.hit) if stop.hit else None]
         return {"explanation": "\n".join(filter(None, parts))} if any(parts) else {}
     assert stop.hit is not None
     text, origin = stopping.report_of(stop.hit), stop.hit.origin

@@ -19,7 +19,7 @@ def sync_all() -> None:
         _sync_at_next_line(ident, frames.get(ident))
         # The main thread may not be traced: it is still in debugpy's own start-up, or debugpy has gone.
         if thread is threading.main_thread():
-            ctypes.pythonapi.Py_AddPendingCall(_sync_main_thread, None)
+            ctypes.pythonapi.Py_AddPendingCall(_PENDING_CALL, None)
 
 
 def sync_this_thread() -> None:
@@ -33,10 +33,12 @@ def _sync_at_next_line(thread: int, frame: FrameType | None) -> None:
     line_events.wait_for_line(thread, "sync", frames, lambda frame, returning: get_engine().sync_thread())
 
 
-@ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)
 def _sync_main_thread(_: object) -> int:
     interrupted = sys._getframe().f_back
     package = "torch" if interrupted is None else str(interrupted.f_globals.get("__name__")).partition(".")[0]
     if package not in ("torch", __name__.partition(".")[0]):
         get_engine().sync_thread()
     return 0
+
+
+_PENDING_CALL = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(_sync_main_thread)

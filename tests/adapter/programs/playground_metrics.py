@@ -1,0 +1,2 @@
+def describe(x):
+    return x.cumsum(0)  # @cumsum
