@@ -30,7 +30,7 @@ def test_readable_values_are_plain_and_reducible(name):
     if "no values" in awkward.SUMMARIES[name]:
         assert values is None
     else:
-        assert type(values) in (torch.Tensor, torch.nn.Parameter)
+        assert type(values) is torch.Tensor
         assert (values.layout, values.requires_grad, values.is_nested) == (torch.strided, False, False)
         if values.numel() < 10**6:
             assert values.sum().isnan() == ("NaN×" in awkward.SUMMARIES[name])

@@ -44,7 +44,7 @@ def in_memory_order(values: Tensor) -> Tensor:
     """The same elements, arranged so that `pieces` reads memory from front to back."""
     if values.is_quantized:  # Per-channel scales are tied to an axis.
         return values
-    values = values.permute(sorted(range(values.ndim), key=lambda dim: -values.stride(dim)))
+    values = values.permute(sorted(range(values.ndim), key=values.stride().__getitem__, reverse=True))
     return values.view(-1) if values.is_contiguous() else values
 
 

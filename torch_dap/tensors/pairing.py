@@ -50,7 +50,7 @@ def leaves(value: object, path: Path = (), parents: tuple[int, ...] = ()) -> Ite
 def pair(a: Mapping[Path, object], b: Mapping[Path, object]) -> Pairing:
     tensors_a, tensors_b = _tensors(a), _tensors(b)
     if len(tensors_a) == len(tensors_b) == 1 and (() in tensors_a or () in tensors_b):
-        name = ".".join(max(*tensors_a, *tensors_b, key=len)) or "tensor"
+        name = ".".join(next(iter(tensors_a)) or next(iter(tensors_b))) or "tensor"
         return Pairing({name: tensors_a.popitem()[1]}, {name: tensors_b.popitem()[1]})
     root_a, root_b = _best_roots(tensors_a, tensors_b)
     notes = [*_root_note("A", root_a, tensors_a), *_root_note("B", root_b, tensors_b)]

@@ -1,9 +1,11 @@
-"""Look at tensors unseen. The private names of torch that this takes are all here."""
+"""Look at tensors unseen."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
+
+from .torch_internals import pop_modes, push_mode, without_torch_function
 
 
 @contextmanager
@@ -11,17 +13,16 @@ def unobserved() -> Iterator[None]:
     """Hide operations from autograd and from the modes, transforms, autocast and tracer that the program has on."""
     tracing_state = torch._C._get_tracing_state()
     torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
-    # torch's own helper for this imports much of the compiler, which takes seconds.
-    modes = [torch._C._pop_torch_dispatch_stack(None) for _ in range(torch._C._len_torch_dispatch_stack())]
+    modes = pop_modes()
     try:
         with (
-            torch._C.DisableTorchFunction(),
+            without_torch_function(),
             torch._C._DisableFuncTorch(),
             torch._C._DisableAutocast(),
             torch.no_grad(),
         ):
             yield
     finally:
-        for mode in reversed(modes):
-            torch._C._push_on_torch_dispatch_stack(mode)
+        for mode in modes:
+            push_mode(mode)
         torch._C._set_tracing_state(tracing_state)  # type: ignore[attr-defined]

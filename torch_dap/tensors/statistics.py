@@ -2,31 +2,18 @@
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
 
+from .caching import once
 from .chunks import in_memory_order, pieces, widest_float, without_repeats
 from .values import SPARSE_LAYOUTS, stored, widened
-
-_T = TypeVar("_T")
 
 # Up to this many elements, sums are taken in float64; beyond it the conversion would cost more than the sum.
 _SMALL = 1 << 14
 # Sums of squares in this range neither overflowed nor lost their terms to underflow, even in float32.
 _SAFE_SQUARES = (1e-20, math.inf)
-
-
-class _once(Generic[_T]):
-    """`functools.cached_property` without the lock that Python 3.11 shares among all instances and forks."""
-
-    def __init__(self, compute: Callable[[Any], _T]) -> None:
-        self._compute = compute
-
-    def __get__(self, instance: object, owner: type | None = None) -> _T:
-        value = instance.__dict__[self._compute.__name__] = self._compute(instance)
-        return value
 
 
 class Statistics:
@@ -64,15 +51,15 @@ class Statistics:
     def nonfinite(self) -> bool:
         return self.nan or self.inf
 
-    @_once
+    @once
     def nan_count(self) -> int:
         return self._count(torch.isnan, self._spoiled_chunks()) if self.nan else 0
 
-    @_once
+    @once
     def posinf_count(self) -> int:
         return self._count(torch.isposinf, self._spoiled_chunks()) if self.inf and self.max == math.inf else 0
 
-    @_once
+    @once
     def neginf_count(self) -> int:
         return self._count(torch.isneginf, self._spoiled_chunks()) if self.inf and self.min == -math.inf else 0
 
@@ -84,7 +71,7 @@ class Statistics:
     def finite_count(self) -> int:
         return self.count - self.nan_count - self.inf_count
 
-    @_once
+    @once
     def zero_count(self) -> int:
         return self.count - self._count(lambda chunk: chunk, self._chunks())
 
@@ -115,7 +102,7 @@ class Statistics:
     def absmax(self) -> float:
         return max(abs(self.min), abs(self.max))
 
-    @_once
+    @once
     def absmin(self) -> float:
         smallest = math.inf
         for chunk in self._chunks():
@@ -123,14 +110,14 @@ class Statistics:
             smallest = min(smallest, torch.where(sizes > 0, sizes, math.inf).amin().item())
         return smallest if smallest < math.inf or self.inf else math.nan
 
-    @_once
+    @once
     def finite_range(self) -> tuple[float, float]:
         if not self.inf:
             return self._range
         low, high = self._range_without(lambda chunk, fill: chunk.nan_to_num(fill, fill, fill))
         return (low, high) if low <= high else (math.nan, math.nan)
 
-    @_once
+    @once
     def mean(self) -> float:
         total = self._sum(lambda chunk: chunk, skip_nonfinite=False)
         if math.isfinite(total):
@@ -149,7 +136,7 @@ class Statistics:
         squares, scale, count = self._squares
         return math.sqrt(squares / count) * scale if count else math.nan
 
-    @_once
+    @once
     def std(self) -> float:
         """With Bessel's correction, as `Tensor.std` has."""
         squares, scale, count = self._squares
@@ -173,7 +160,7 @@ class Statistics:
             picked.append(chunk.reshape(-1).cpu().double())
         return torch.cat(picked)
 
-    @_once
+    @once
     def _bounds(self) -> tuple[float, float]:
         """The least and greatest element; both NaN if any element is."""
         low, high = (0, 0) if self._implicit_zeros else (math.inf, -math.inf)
@@ -184,7 +171,7 @@ class Statistics:
             low, high = min(low, least), max(high, greatest)
         return low + 0, high + 0  # Adding turns booleans into numbers.
 
-    @_once
+    @once
     def _range(self) -> tuple[float, float]:
         low, high = self._bounds
         if math.isnan(low):
@@ -199,7 +186,7 @@ class Statistics:
             high = max(high, replace(chunk, -math.inf).amax().item())
         return low, high
 
-    @_once
+    @once
     def _scale(self) -> float:
         """A power of two near the largest finite magnitude. Dividing by it is exact and keeps squares in range."""
         largest = max(map(abs, self.finite_range))
@@ -209,7 +196,7 @@ class Statistics:
         limit = 1022 if self._values.dtype in (torch.float64, torch.complex128) else 126
         return math.ldexp(1.0, min(max(math.frexp(largest)[1], -limit), limit))
 
-    @_once
+    @once
     def _squares(self) -> tuple[float, float, int]:
         """The sum of (element / scale) squared over finite elements, that scale, and their count."""
         squares = self._sum(torch.square, skip_nonfinite=False)

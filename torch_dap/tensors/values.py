@@ -64,7 +64,7 @@ def unwrapped(tensor: Tensor) -> Tensor | None:
         return None
     if any(getattr(tensor, "names", ())):  # Older versions of torch have named tensors, which most operations refuse.
         return tensor.detach().rename(None)  # type: ignore[attr-defined, no-any-return, unused-ignore]
-    return tensor.detach() if tensor.requires_grad else tensor
+    return tensor.detach()
 
 
 def is_freed(tensor: Tensor) -> bool:
@@ -90,7 +90,10 @@ def gradient_of(tensor: Tensor) -> Tensor | None:
     """`tensor.grad`, without the warning that asking a non-leaf gives."""
     if torch.nn.parameter.is_lazy(tensor):
         return None
-    return tensor.grad if tensor.is_leaf or tensor.retains_grad else None
+    try:
+        return tensor.grad if tensor.retains_grad or tensor.is_leaf else None
+    except RuntimeError:  # A view whose history torch refuses to rebuild, and so no leaf.
+        return None
 
 
 def _wrapped_by(wrapper: Tensor) -> Tensor | None:

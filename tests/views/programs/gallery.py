@@ -37,8 +37,11 @@ class Net(nn.Module):
         self.blocks = nn.ModuleList([Block(), Block()])
         self.heads = nn.ModuleDict({"top-1": nn.Linear(4, 1, bias=False)})
         self.unused = nn.Parameter(torch.zeros(2), requires_grad=False)
+        self.reset()
+
+    def reset(self):
         for parameter in self.parameters():
-            parameter.data = torch.linspace(-0.25, 0.5, parameter.numel()).view_as(parameter)
+            parameter.data = (torch.arange(parameter.numel()) / 16 - 0.25).view_as(parameter)
 
     def forward(self, x):
         for block in self.blocks:
@@ -75,6 +78,7 @@ def models():
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.125, weight_decay=0)
     model(torch.arange(8.0).view(2, 4)).sum().backward()
     optimizer.step()
+    model.reset()
     model.blocks[1].drop.eval()
     model.blocks[0].fc.bias.grad[1] = math.nan
     state = model.state_dict()
@@ -125,7 +129,7 @@ def large():
 
 
 def origin():
-    logits = torch.tensor([1.0, -2.0]).log()
+    logits = torch.tensor([1.0, -2.0]).log()  # @birth
     scaled = logits * 2
     return  # @origin
 

@@ -48,7 +48,7 @@ def _check(value: Any, annotation: Any, argument: str, bindings: Bindings) -> tu
     variadic = next((at for at, token in enumerate(tokens) if token == "..." or "*" in _modifiers(token)), None)
     spare = len(shape) - len(tokens)
     if spare != 0 if variadic is None else spare < -1:
-        return [], f'{len(shape)} axes, annotated "{annotation.dim_str}"'
+        return [], f'{len(shape)}-d, annotated "{annotation.dim_str}"'
     axes, problems = [], []
     dtype = str(value.dtype).removeprefix("torch.")
     if isinstance(annotation.dtypes, tuple | list) and not any(re.fullmatch(d, dtype) for d in annotation.dtypes):

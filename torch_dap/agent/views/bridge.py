@@ -63,7 +63,7 @@ def _describe(variable: Any, context: str | None) -> Json | None:
             view = _view(variable)
             if isinstance(view, Computed):
                 view = variable.view = view.make(reader) or (Label("too large to read") if is_asked_for else view)
-            text = view and _text(view, reader, context)
+            text = _text(view, reader, context) if view else None
     except Exception as error:  # One odd value must not cost the user the whole panel.
         view, text = view or Label(""), Text(f"{type(variable.value).__name__} ({_failure(error)})")
     if view is None or text is None:
@@ -100,7 +100,7 @@ def _children(variable: Any) -> list[Any] | None:
     try:
         with unobserved():
             view = _view(variable)
-            rows = view and rows_of(view, request.page, request.reader)
+            rows = rows_of(view, request.page, request.reader) if view else None
     except Exception as error:  # As above.
         rows = [Row("error", view=Label(_failure(error)))]
     if rows is None:

@@ -28,6 +28,7 @@ _ENTRIES_PROBED = 60
 _VALUES_PROBED = 600
 _VALUES_CHECKED = 5000
 _PREVIEW_LENGTH = 200
+_BRACKETS: dict[Any, tuple[str, str]] = {list: ("[", "]"), tuple: ("(", ")"), deque: ("[", "]")}
 _SCALARS = frozenset({int, float, bool, str, bytes, complex, type(None)})
 
 
@@ -69,7 +70,11 @@ class ContainerView(View):
 
         preview = _written(self._container, leaf, _PREVIEW_LENGTH, _DEPTH)
         walk = _walk(self._container, None)
-        hidden = [(path, item) for path, item in islice(walk, _VALUES_CHECKED) if id(item) not in shown]
+        hidden = [
+            (path, item)
+            for path, item in islice(walk, 0 if reader.is_spent else _VALUES_CHECKED)
+            if id(item) not in shown
+        ]
         health = reader.health((path, item) for path, item in hidden if is_tensor_like(item))
         is_unfinished = health.unchecked or next(walk, None) is not None
         return Text(" · ".join([*health.warning(), preview, *(["not all checked"] if is_unfinished else [])]))
@@ -115,8 +120,7 @@ def _contents(value: Any) -> _Contents | None:
         return _Contents("{" if kind is dict else f"{name} {{", "}", ": ", dict.__len__(data), iter(items))
     if issubclass(kind, tuple) and (fields := getattr(kind, "_fields", None) or getattr(kind, "__match_args__", None)):
         return _Contents(f"{name}(", ")", "=", len(fields), zip(fields, tuple.__iter__(value), strict=False))
-    sequences: dict[Any, str] = {list: "[]", tuple: "()", deque: "[]"}
-    for base, (opening, closing) in ((base, tuple(brackets)) for base, brackets in sequences.items()):
+    for base, (opening, closing) in _BRACKETS.items():
         if issubclass(kind, base):
             prefix = "" if kind in (list, tuple) else f"{name} "
             return _Contents(prefix + opening, closing, None, base.__len__(value), enumerate(base.__iter__(value)))

@@ -12,6 +12,7 @@ from ...tensors.summary import nonfinite_counts, number
 from ...tensors.values import gradient_of
 from .attributes import raw_row
 from .expressions import attribute, extended, keyed
+from .paging import PAGE
 from .reader import SUMMARY, Reader
 from .tensors import TensorView
 from .view import Computed, Label, Listing, Place, Row, Text, View, counted
@@ -32,9 +33,10 @@ class ModuleView(View):
     def text(self, reader: Reader) -> Text:
         health = reader.health(self._tensors())
         words = [self.type_name, *health.warning(), self._size(), self._mode(), *health.assurance()]
-        # Only torch's own: a user's extra_repr could do anything.
-        if type(self._module).extra_repr.__module__.startswith("torch.nn.modules.") and self._module.extra_repr():
-            words.append(" ".join(self._module.extra_repr().split()))
+        # Only torch's own layers: a user's extra_repr could do anything, and a container's lists all it holds.
+        home = type(self._module).extra_repr.__module__
+        if home.startswith("torch.nn.modules.") and not home.endswith(".container"):
+            words += filter(None, [self._module.extra_repr()])
         return Text(" · ".join(words))
 
     def console_text(self, reader: Reader) -> Text:
@@ -47,6 +49,8 @@ class ModuleView(View):
             shown = f"[{position}]" if isinstance(module, _INDEXED) and name.isdigit() else name
             rows.append(Row(shown, child, _child_expression(module, expression, name, position)))
         has_children = bool(rows)
+        if len(rows) > PAGE:
+            rows[PAGE:] = [Row("more", view=Listing(counted(len(rows) - PAGE, "module"), rows[PAGE:]))]
         own = [
             *module.named_parameters(recurse=False, remove_duplicate=False),
             *module.named_buffers(recurse=False, remove_duplicate=False),
@@ -130,7 +134,7 @@ class ModuleView(View):
             if row.value is None:
                 absent.append(row)
                 continue
-            statistics = None if reader.is_late else reader.statistics(row.value, SUMMARY)
+            statistics = reader.statistics(row.value, SUMMARY)
             if statistics is None:
                 return None
             norm = math.nan if statistics.nan else math.inf if statistics.inf else statistics.norm

@@ -19,7 +19,8 @@ _SECONDS = 0.5
 # Even a click has a limit: overlapping strides can make more elements than could be read in a day.
 _PATIENT_ELEMENT_PASSES = 1 << 40
 _ACCELERATOR_SPEEDUP = 16
-_TRIFLE = 1 << 14
+# So many tensors of up to this size are read however late it is.
+_TRIFLES, _TRIFLE_SIZE = 256, 1 << 14
 
 
 @dataclass(frozen=True)
@@ -57,19 +58,22 @@ class Reader:
         self._known: dict[int, tuple[object, Statistics, int]] = {}
 
     @property
-    def is_late(self) -> bool:
-        return self._clock() > self._deadline
+    def is_spent(self) -> bool:
+        """Whether even a small tensor would now be refused."""
+        return len(self._known) >= _TRIFLES and self._clock() > self._deadline
 
     def statistics(self, value: Any, passes: int) -> Statistics | None:
         """Those of a tensor or array, if that many passes over it can be afforded."""
         if id(value) not in self._known:
+            if self.is_spent:
+                return None
             tensor = value if isinstance(value, Tensor) else as_tensor(in_any_order(value))
             self._known[id(value)] = value, Statistics(tensor), 0
         _, statistics, paid = self._known[id(value)]
-        if passes > paid and statistics.cost > _TRIFLE:
+        if passes > paid and statistics.cost > _TRIFLE_SIZE:
             is_accelerated = isinstance(value, Tensor) and not value.is_cpu
             price = statistics.cost * (passes - paid) // (_ACCELERATOR_SPEEDUP if is_accelerated else 1)
-            if price > self._allowance or self.is_late:
+            if price > self._allowance or self._clock() > self._deadline:
                 return None
             self._allowance -= price
             self._known[id(value)] = value, statistics, passes
@@ -78,7 +82,7 @@ class Reader:
     def health(self, tensors: Iterable[tuple[str, Any]]) -> Health:
         spoiled, unchecked, without_values, checked = [], 0, 0, 0
         for name, tensor in tensors:
-            statistics = None if self.is_late and id(tensor) not in self._known else self.statistics(tensor, CHECK)
+            statistics = self.statistics(tensor, CHECK)
             if statistics is None:
                 unchecked += 1
             elif not statistics.has_values:

@@ -160,9 +160,10 @@ def _autograd_rows(tensor: Tensor, expression: str | None) -> list[Row]:
         return []
     rows = []
     gradient = gradient_of(tensor)
-    if gradient is not None or (tensor.requires_grad and (tensor.is_leaf or tensor.retains_grad)):
+    node = grad_fn_name(tensor)
+    if gradient is not None or (tensor.requires_grad and (node is None or tensor.retains_grad)):
         rows.append(Row("grad", gradient, extended(expression, ".grad")))
-    if grad_fn_name(tensor) not in (None, "invalid"):
+    if node not in (None, "invalid"):
         rows.append(_node_row("grad_fn", tensor.grad_fn, extended(expression, ".grad_fn")))
     return rows
 
