@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .engine.guards import TensorBreak, guard, step
+    from .guarding import TensorBreak, guard, step
     from .tensors.comparison import compare
     from .trace.reader import Trace
 
@@ -16,9 +16,9 @@ __version__ = "0.1.0"
 __all__ = ["TensorBreak", "Trace", "compare", "guard", "step"]
 
 _HOMES = {
-    "TensorBreak": ".engine.guards",
-    "guard": ".engine.guards",
-    "step": ".engine.guards",
+    "TensorBreak": ".guarding",
+    "guard": ".guarding",
+    "step": ".guarding",
     "compare": ".tensors.comparison",
     "Trace": ".trace.reader",
 }

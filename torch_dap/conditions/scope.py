@@ -28,7 +28,9 @@ class Steps:
     def parse(cls, written: object) -> "Steps":
         """From a slice, its text, or one step's number."""
         if isinstance(written, slice | range):
-            written = ":".join("" if part is None else str(part) for part in (written.start, written.stop, written.step))
+            written = ":".join(
+                "" if part is None else str(part) for part in (written.start, written.stop, written.step)
+            )
         parts = [part.strip() for part in str(written).split(":")]
         if len(parts) > 3 or parts == [""] or not all(part.isdecimal() for part in parts if part):
             raise ScopeError(f'steps must be a slice of step numbers, such as "100:" or "10:20", not {written!r}')

@@ -69,6 +69,8 @@ class Hit:
     #: thread that waits in `backward`, and `frame_thread` is that thread's ident.
     frame: FrameType | None = field(default=None, repr=False)
     frame_thread: int | None = field(default=None, repr=False)
+    #: The tensor that the counts describe.
+    subject: Any = field(default=None, repr=False)
     #: The live operands of what is happening at `at`.
     inputs: tuple[Operand, ...] = field(default=(), repr=False)
     outputs: tuple[Operand, ...] = field(default=(), repr=False)

@@ -44,7 +44,7 @@ class Observer:
         """The next operation belongs to the step after this one. Called for unwanted steps too."""
 
     def harm(self, hit: Hit) -> None:
-        """What a plain `harm` would report, once for each origin line, whether or not a trigger asks for it."""
+        """What a plain `harm` would report, once a step for each origin line, whether or not a trigger asks."""
 
     def hit(self, hit: Hit) -> None:
         """A trigger is about to be called, which may stop or end the program."""

@@ -10,7 +10,7 @@ from types import FrameType
 from typing import Any
 
 _OWN_PACKAGES = ("torch_dap", "_torch_dap")
-_LAUNCHERS = ("debugpy", "pydevd", "_pydevd_bundle", "_pydev_bundle")
+_LAUNCHERS = ("debugpy", "pydevd", "_pydevd_bundle", "_pydev_bundle", "_pydevd_sys_monitoring")
 _STANDARD_LIBRARY = os.path.join(os.path.realpath(sysconfig.get_path("stdlib")), "")
 _TYPED_BY_USER = ("<string>", "<stdin>", "<ipython", "<python-input", "<console>")
 
@@ -42,10 +42,12 @@ class Place:
 class Stack:
     """The program's frames, innermost first, without the debugger's. Equal stacks are usually one object."""
 
-    __slots__ = ("__weakref__", "memo", "places")
+    __slots__ = ("__weakref__", "memo", "places", "was_sighted")
 
     def __init__(self, places: tuple[Place, ...]) -> None:
         self.places = places
+        #: Whether observers of the first pass have had their turn.
+        self.was_sighted = False
         #: What others have worked out about this stack, under keys of their own.
         self.memo: dict[object, Any] = {}
 
@@ -54,13 +56,14 @@ class Stack:
         return cls(tuple(place_of(each) for each in program_frames(frame)))
 
 
-def program_frames(frame: FrameType | None) -> Iterator[FrameType]:
+def program_frames(frame: FrameType | None, through_debugger: bool = False) -> Iterator[FrameType]:
     """From `frame` outwards, leaving out ours and stopping at whatever launched the program."""
     while frame is not None:
         package, _, rest = _module_name(frame).partition(".")
-        if package in _LAUNCHERS or (package in _OWN_PACKAGES and rest.startswith("cli.")):
+        is_launcher = package in _LAUNCHERS or (package in _OWN_PACKAGES and rest.startswith("cli."))
+        if is_launcher and not through_debugger:
             return
-        if package not in _OWN_PACKAGES and package != "runpy":
+        if not is_launcher and package not in _OWN_PACKAGES and package != "runpy":
             yield frame
         frame = frame.f_back
 

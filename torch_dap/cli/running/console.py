@@ -1,0 +1,94 @@
+"""What `run` writes: reports for a person, and lines of JSON."""
+
+import json
+import os
+import re
+import shlex
+import sys
+from collections.abc import Sequence
+from types import TracebackType
+
+from ...engine.hits import Hit
+from ...engine.stacks import program_frames
+
+_RESET, _BOLD, _DIM, _RED, _YELLOW, _CYAN = (f"\x1b[{code}m" for code in ("0", "1", "2", "1;31", "33", "36"))
+_PLACE = re.compile(r"(?<= at )\S+:\d+")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f]")
+_REPLACED_IN_A_RERUN = ("--check", "--steps")
+
+
+def say(text: str) -> None:
+    """In one write, so that ranks do not interleave, and past any `sys.stderr` that the program has put in."""
+    for stream in (sys.stdout, sys.stderr):
+        if stream is not None and not getattr(stream, "closed", False) and hasattr(stream, "flush"):
+            stream.flush()
+    terminal = sys.__stderr__
+    if terminal is not None:
+        terminal.write(text + "\n")
+        terminal.flush()
+
+
+def report(message: str, hint: str | None = None) -> None:
+    first, *rest = _CONTROL.sub("?", message).split("\n")
+    if _wants_colour():
+        first = f"{_RED}{first}{_RESET}"
+        rest = [_coloured(line, follows_origin=position == 1) for position, line in enumerate(rest)]
+        hint = hint and f"{_DIM}{hint}{_RESET}"
+    say("\n".join([first, *rest, *([hint] if hint else [])]))
+
+
+def hint_for(hit: Hit, own_arguments: Sequence[str], program_arguments: Sequence[str]) -> str | None:
+    if hit.rerun_steps is not None:
+        words = [*_without(own_arguments, _REPLACED_IN_A_RERUN), "--steps", hit.rerun_steps, *program_arguments]
+        return f"Find the line with: {shlex.join([*_launcher(), *words])}"
+    if hit.origin is not None and hit.origin.address is not None and hit.origin.address not in hit.condition:
+        condition = f"address == {json.dumps(hit.origin.address)}"
+        condition += f" and rank == {hit.rank}" if "WORLD_SIZE" in os.environ else ""
+        return f"Stop there live with: --break-on {shlex.quote(condition)}"
+    return None
+
+
+def append_json(file: str, hit: Hit) -> None:
+    descriptor = os.open(file, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+    try:
+        os.write(descriptor, json.dumps(hit.to_json()).encode() + b"\n")
+    finally:
+        os.close(descriptor)
+
+
+def without_our_frames(traceback: TracebackType | None) -> TracebackType | None:
+    kept = []
+    while traceback is not None:
+        if next(program_frames(traceback.tb_frame), None) is traceback.tb_frame:
+            kept.append(traceback)
+        traceback = traceback.tb_next
+    rebuilt = None
+    for entry in reversed(kept):
+        rebuilt = TracebackType(rebuilt, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    return rebuilt
+
+
+def _launcher() -> list[str]:
+    if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("GROUP_WORLD_SIZE", "1") == "1":
+        return ["torchrun", "--nproc-per-node", os.environ.get("LOCAL_WORLD_SIZE", "1"), "-m", "torch_dap"]
+    return [sys.executable, "-m", "torch_dap"] if "-m" in sys.orig_argv[:3] else ["torch-dap"]
+
+
+def _without(words: Sequence[str], options: Sequence[str]) -> list[str]:
+    values = {position + 1 for position, word in enumerate(words) if word in options}
+    return [
+        word for at, word in enumerate(words) if at not in values and word.partition("=")[0] not in (*options, "--")
+    ]
+
+
+def _wants_colour() -> bool:
+    if os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb":
+        return False
+    return sys.__stderr__ is not None and sys.__stderr__.isatty()
+
+
+def _coloured(line: str, follows_origin: bool) -> str:
+    if line.startswith("  "):
+        return f"{_YELLOW}{line}{_RESET}" if follows_origin else line
+    text, separator, code = line.partition(":  ")
+    return _PLACE.sub(lambda place: f"{_CYAN}{place[0]}{_RESET}", text) + (code and f"{separator}{_BOLD}{code}{_RESET}")

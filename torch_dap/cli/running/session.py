@@ -1,0 +1,224 @@
+"""One process's share of a run: its triggers, and what a hit does to it."""
+
+import importlib.util
+import os
+import signal
+import sys
+import threading
+import time
+from dataclasses import asdict, dataclass, field
+from types import FrameType
+from typing import Any
+
+from ...conditions import ConditionError, parse
+from ...conditions.scope import ScopeSettings
+from ...engine.core import get_engine
+from ...engine.hits import Hit
+from ...engine.sightings import Sightings
+from ...engine.triggers import Trigger
+from ...trace.errors import TraceError
+from ..status import FOUND, CommandError
+from . import console
+from .family import SUMMONS, Family, end_children, follow_into_spawned
+from .program import Program
+
+#: torchrun ends every rank when one exits, so a rank that only received the value lets its maker speak first.
+_SECONDS_FOR_THE_MAKER = 10
+#: For `finally` blocks and exit handlers. One that waits for another rank would wait for ever.
+_SECONDS_TO_UNWIND = 30
+
+_current: "Session | None" = None
+
+
+@dataclass
+class RunSettings:
+    conditions: list[str]
+    scope: dict[str, Any]
+    check: str
+    keep_going: bool
+    json_file: str | None
+    listen: int | None
+    record: dict[str, Any] | None
+    own_arguments: list[str]
+    program_arguments: list[str]
+    family: Family = field(default_factory=Family)
+
+
+class Stop(SystemExit):
+    """Unwinds the program, past its `except Exception`. Threads end on it in silence."""
+
+    def __init__(self) -> None:
+        super().__init__(FOUND)
+
+
+def join(settings: dict[str, Any]) -> None:
+    """In a spawned child."""
+    if _current is None:
+        Session(RunSettings(**settings | {"family": Family(**settings["family"])})).start()
+
+
+class Session:
+    def __init__(self, settings: RunSettings) -> None:
+        self._settings = settings
+        self._family = settings.family
+        self._engine = get_engine()
+        self._triggers = [Trigger(parse(text), self._on_hit) for text in settings.conditions]
+        self._has_hit = False
+        self._is_stopping = False
+        self._has_unwound = False
+
+    def start(self) -> None:
+        global _current
+        _current = self
+        engine, settings = self._engine, self._settings
+        engine.on_notice = lambda text: console.say(f"torch-dap: {text}")
+        engine.check = settings.check
+        engine.set_scope(ScopeSettings.from_json(settings.scope))
+        engine.add(*self._triggers)
+        engine.start()
+        if settings.record is not None:
+            from ...trace.options import read_setting
+            from ...trace.recorder import Recorder
+
+            engine.add_observer(Recorder(*read_setting(settings.record)))
+        engine.add_observer(Sightings())
+        engine.sync_thread(step_begins=True)
+        follow_into_spawned(asdict(settings))
+        self._report_uncaught_in_threads()
+
+    def run(self, program: Program) -> int:
+        program.prepare()
+        if importlib.util.find_spec("torch") is None:
+            console.say(f"torch-dap: {sys.executable} has no torch, so the program runs with nothing to watch.")
+        try:
+            self.start()
+        except (ConditionError, TraceError) as error:
+            raise CommandError(str(error)) from None
+        if SUMMONS is not None:
+            signal.signal(SUMMONS, self._on_summons)
+        try:
+            ending = self._run_to_its_end(program)
+        except Stop:
+            ending = None
+        self._has_unwound = True
+        if self._family.is_root and (self._family.take_mark() or self._has_hit):
+            if not self._settings.keep_going:
+                self._leave_after_stop()
+            return FOUND
+        if ending is not None:
+            raise ending
+        return 0
+
+    def _run_to_its_end(self, program: Program) -> BaseException | None:
+        """Returns the exception that gives the program's own exit status."""
+        ending: BaseException | None = None
+        try:
+            program.run()
+        except Stop:
+            raise
+        except SystemExit as error:
+            ending = error
+            if error.code:
+                self._report_uncaught(error)
+        except BaseException as error:
+            if self._is_stopping:
+                raise Stop from None  # Some library wrapped the stop, or tripped over it.
+            traceback = console.without_our_frames(error.__traceback__)
+            sys.excepthook(type(error), error.with_traceback(traceback), traceback)
+            self._report_uncaught(error)
+            ending = SystemExit(128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1)
+        # The interpreter would do this next. A thread that is still working may yet have a hit.
+        threading._shutdown()  # type: ignore[attr-defined]
+        return ending
+
+    def _report_uncaught(self, error: BaseException) -> None:
+        explanation = self._engine.explain_exception(error)
+        if explanation:
+            console.say(explanation)
+        hit = self._engine.harm_of_uncaught(error)
+        if hit is not None:
+            self._publish(hit)
+
+    def _report_uncaught_in_threads(self) -> None:
+        original = threading.excepthook
+
+        def excepthook(arguments: Any) -> None:
+            if not isinstance(arguments.exc_value, Stop):
+                original(arguments)
+                if isinstance(arguments.exc_value, Exception):
+                    self._report_uncaught(arguments.exc_value)
+
+        threading.excepthook = excepthook
+
+    def _on_hit(self, hit: Hit) -> None:
+        settings = self._settings
+        if self._is_stopping:
+            raise Stop
+        if hit.received and not settings.keep_going:
+            time.sleep(_SECONDS_FOR_THE_MAKER)
+        self._publish(hit)
+        if settings.listen is not None:
+            from ...agent.listen import wait_for_editor
+
+            wait_for_editor(settings.listen, hit)
+        elif not settings.keep_going:
+            self._stop()
+
+    def _publish(self, hit: Hit) -> None:
+        settings = self._settings
+        self._has_hit = True
+        console.report(hit.message, console.hint_for(hit, settings.own_arguments, settings.program_arguments))
+        if not self._family.is_root:
+            self._family.mark_hit()
+        if settings.json_file is not None:
+            try:
+                console.append_json(settings.json_file, hit)
+            except OSError as error:
+                self._engine.notice(f"cannot write to {settings.json_file}: {error.strerror}")
+
+    def _stop(self) -> None:
+        if not self._family.is_root:
+            self._engine.close_observers()
+            self._family.summon_root()
+            if SUMMONS is not None:  # The parent ends us. Leaving first would make it report a dead worker.
+                time.sleep(_SECONDS_FOR_THE_MAKER)
+            os._exit(FOUND)
+        self._begin_stopping()
+        main = threading.main_thread()
+        if threading.current_thread() is not main and SUMMONS is not None and main.ident is not None:
+            signal.pthread_kill(main.ident, SUMMONS)
+        else:
+            self._has_unwound = True
+        raise Stop
+
+    def _on_summons(self, number: int, frame: FrameType | None) -> None:
+        """In the main thread, for a hit in another thread or in a child."""
+        if self._family.is_root and not self._has_unwound and (self._is_stopping or self._family.take_mark()):
+            self._has_hit = self._has_unwound = True
+            self._begin_stopping()
+            raise Stop
+
+    def _begin_stopping(self) -> None:
+        if not self._is_stopping:
+            self._is_stopping = True
+            timer = threading.Timer(_SECONDS_TO_UNWIND, self._leave_now, ["the program did not end by itself"])
+            timer.daemon = True
+            timer.start()
+
+    def _leave_after_stop(self) -> None:
+        """Threads that the program has not finished with would keep the interpreter from exiting."""
+        end_children()
+        others = [
+            thread for thread in threading.enumerate() if not thread.daemon and thread is not threading.main_thread()
+        ]
+        if others:
+            timer = threading.Timer(2, self._leave_now)
+            timer.daemon = True
+            timer.start()
+
+    def _leave_now(self, reason: str | None = None) -> None:
+        if reason:
+            console.say(f"torch-dap: {reason} within {_SECONDS_TO_UNWIND} s of the hit, and is being ended.")
+        self._engine.close_observers()
+        end_children()
+        os._exit(FOUND)

@@ -1,0 +1,36 @@
+"""The step counter."""
+
+import weakref
+from collections.abc import Callable
+
+
+class Clock:
+    def __init__(self, on_step_ended: Callable[[int], None]) -> None:
+        self.step = 0
+        self._on_step_ended = on_step_ended
+        self._leader: Callable[[], object] = lambda: None
+        self._is_manual = False
+        #: Whether `torch_dap.step()` has been called since a front end last cleared this.
+        self.was_told = False
+
+    def optimizer_stepped(self, optimizer: object) -> None:
+        """Only the first optimizer to step counts. If it is dropped, as between folds, the next one takes over."""
+        if self._is_manual:
+            return
+        if self._leader() is None:
+            self._leader = weakref.ref(optimizer)
+        if self._leader() is optimizer:
+            self._advance()
+
+    def told(self) -> None:
+        self._is_manual = self.was_told = True
+        self._advance()
+
+    def reset(self) -> None:
+        self.step = 0
+        self._leader = lambda: None
+        self._is_manual = False
+
+    def _advance(self) -> None:
+        self.step += 1
+        self._on_step_ended(self.step - 1)

@@ -1,0 +1,262 @@
+"""The engine as front ends see it. It holds what they ask for, and touches torch only once the program has."""
+
+import atexit
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterable
+from functools import cache
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+from ..conditions import ConditionError
+from ..conditions.scope import ScopeSettings
+from .clock import Clock
+from .hits import Hit, Origin
+from .imports import when_imported
+from .muting import Muting
+from .observers import Observer
+from .plan import Plan
+from .scope import Scope
+from .triggers import Trigger
+from .watches import NamedTarget, Target
+
+if TYPE_CHECKING:
+    from .runtime import Runtime
+
+_MAX_NOTICES = 1000
+
+
+@cache
+def get_engine() -> "Engine":
+    """The one engine of this process."""
+    return Engine()
+
+
+class Engine:
+    def __init__(self) -> None:
+        self.check = "op"
+        self.scope = Scope()
+        self.plan = Plan()
+        self.clock = Clock(self._step_ended)
+        self.muting = Muting()
+        self.on_notice: Callable[[str], None] = lambda text: print(f"torch-dap: {text}", file=sys.stderr, flush=True)
+        #: Called when threads other than the calling one should call `sync_thread`.
+        self.on_arming_change: Callable[[], None] = lambda: None
+        #: Set by a debugger, so that `guard` stops there instead of raising.
+        self.on_guard_hit: Callable[[Hit], None] | None = None
+        self.ignores_thread: Callable[[threading.Thread], bool] = lambda thread: False
+        self.triggers: tuple[Trigger, ...] = ()
+        self.observers: tuple[Observer, ...] = ()
+        self._started = False
+        self._runtime: Runtime | None = None
+        self._cancel_wait: Callable[[], None] | None = None
+        self._noticed: set[object] = set()
+        self._lock = threading.RLock()
+        self._closes_at_exit = False
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._after_fork)
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self._started or self.triggers or self.observers)
+
+    @property
+    def step(self) -> int:
+        return self.clock.step
+
+    @property
+    def rank(self) -> int:
+        distributed = sys.modules.get("torch.distributed")
+        if self._runtime and distributed and distributed.is_available() and distributed.is_initialized():
+            return int(distributed.get_rank())
+        rank = os.environ.get("RANK", "")
+        return int(rank) if rank.isdecimal() else 0
+
+    def start(self) -> None:
+        """Counts steps from now on, with or without triggers."""
+        self._started = True
+        self._replan()
+
+    def stop(self) -> None:
+        """Undoes `start`, and removes every observer and trigger but those of running guards."""
+        self._started = False
+        self.close_observers()
+        self.remove(*(trigger for trigger in self.triggers if not trigger.and_new_threads))
+
+    def add(self, *triggers: Trigger) -> None:
+        self.replace((), triggers)
+
+    def remove(self, *triggers: Trigger) -> None:
+        self.replace(triggers, ())
+
+    def replace(self, old: Iterable[Trigger], new: Iterable[Trigger]) -> None:
+        old, new = set(old), tuple(new)
+        for trigger in new:
+            self._vet(trigger)
+        with self._lock:
+            self.triggers = (*(trigger for trigger in self.triggers if trigger not in old), *new)
+        self._replan()
+
+    def set_scope(self, settings: ScopeSettings) -> None:
+        self.scope = Scope(settings)
+        self._replan()
+
+    def add_observer(self, observer: Observer) -> None:
+        with self._lock:
+            self.observers = (*self.observers, observer)
+        self._close_observers_at_exit()
+        self._replan()
+
+    def remove_observer(self, observer: Observer) -> None:
+        with self._lock:
+            if observer not in self.observers:
+                return
+            self.observers = tuple(other for other in self.observers if other is not observer)
+        self._replan()
+        self.tell((observer,), "close")
+
+    def close_observers(self) -> None:
+        for observer in self.observers:
+            self.remove_observer(observer)
+
+    def tell(self, observers: Iterable[Observer], event: str, *arguments: object) -> None:
+        for observer in observers:
+            try:
+                with self.muting:
+                    getattr(observer, event)(*arguments)
+            except Exception as error:
+                self.fault(error, f"{type(observer).__name__} is switched off")
+                self.remove_observer(observer)
+
+    def muted(self) -> Muting:
+        """Hides this thread's operations and reads, which are then the debugger's own."""
+        return self.muting
+
+    def when_torch_loads(self, callback: Callable[[], None]) -> Callable[[], None]:
+        def shielded() -> None:
+            try:
+                callback()
+            except Exception as error:
+                self.fault(error, "some tensor features are off")
+
+        return when_imported("torch", shielded)
+
+    def sync_thread(self, step_begins: bool = False) -> bool:
+        """Pushes or pops the mode for the calling thread. False when that is not safe here: try again later."""
+        return self._runtime is None or self._runtime.sync_thread(step_begins)
+
+    def thread_in_sync(self, ident: int) -> bool:
+        return self._runtime is None or self._runtime.threads.in_sync(ident)
+
+    def target_of(self, value: object, label: str) -> Target:
+        """What a watch on a tensor or module follows. Raises ValueError for anything else."""
+        return self._loaded().targets.of(value, label)
+
+    def grad_target_of(self, tensor: object, label: str) -> Target:
+        return self._loaded().targets.grad_of(tensor, label)
+
+    def target_named(self, lasting_name: str) -> Target:
+        return NamedTarget(lasting_name)
+
+    def origin_of(self, tensor: Any) -> Origin | None:
+        """Where the tensor's NaN or Inf began, if it has one and that is known."""
+        return self._runtime and self._runtime.origin_of(tensor)
+
+    def module_path(self, module: Any, frame: FrameType) -> str | None:
+        return self._runtime and self._runtime.modules.path_from(module, frame)
+
+    def explain_exception(self, error: BaseException) -> str | None:
+        """What the tensors behind an exception looked like."""
+        return self._runtime and self._runtime.explain_exception(error)
+
+    def harm_of_uncaught(self, error: BaseException) -> Hit | None:
+        """The hit, if the program raised this on finding a NaN. Its frames are dead, so `on_hit` is not called."""
+        return self._runtime and self._runtime.harm_of_uncaught(error)
+
+    def notice(self, text: str, key: object = None) -> None:
+        """Tells the user, once for each key or else text."""
+        if (key or text) not in self._noticed and len(self._noticed) < _MAX_NOTICES:
+            self._noticed.add(key or text)
+            self.on_notice(text)
+
+    def fault(self, error: BaseException, consequence: str = "a check was skipped") -> None:
+        last = traceback.extract_tb(error.__traceback__)[-1]
+        where = f"{os.path.basename(last.filename)}:{last.lineno}"
+        self.notice(
+            f"a fault in torch-dap itself; {consequence} and your program goes on. "
+            f"{type(error).__name__}: {error} ({where})",
+            key=(type(error), where),
+        )
+
+    def _vet(self, trigger: Trigger) -> None:
+        if self.check == "step" and trigger.event in ("operation", "write"):
+            raise ConditionError(
+                "check 'step' sees no operations, so it takes only harm, grad_norm and change; use check 'op'",
+                1,
+                trigger.text,
+            )
+        for warning in trigger.condition.warnings if trigger.condition else ():
+            self.notice(warning)
+
+    def _replan(self) -> None:
+        with self._lock:
+            before = self.plan
+            self.plan = Plan.make(self.triggers, self.observers, self.scope, self.check, self.clock.step)
+            if self._runtime:
+                self._runtime.adopt(self.plan)
+            begins_to_wait = not (self._runtime or self.is_idle or self._cancel_wait)
+            if begins_to_wait:
+                self._cancel_wait = lambda: None
+        if begins_to_wait:
+            is_late = "torch" in sys.modules
+            self._cancel_wait = self.when_torch_loads(lambda: self._load(is_late))
+        elif self.is_idle and self._cancel_wait and not self._runtime:
+            self._cancel_wait()
+            self._cancel_wait = None
+        if self._runtime and before.needs_mode != self.plan.needs_mode:
+            self.on_arming_change()
+
+    def _load(self, is_late: bool) -> None:
+        from .runtime import Runtime
+
+        runtime = Runtime.make(self, is_late)
+        if runtime is None:
+            return
+        with self._lock:
+            self._runtime = runtime
+            runtime.adopt(self.plan)
+        if not is_late:
+            runtime.sync_thread(step_begins=True)
+            if self.plan.needs_mode and threading.active_count() > 1:
+                self.on_arming_change()
+
+    def _loaded(self) -> "Runtime":
+        if self._runtime is None:
+            raise ValueError("there are no tensors to watch until the program has imported torch")
+        return self._runtime
+
+    def _step_ended(self, step: int) -> None:
+        self.tell(self.observers, "step_ended", step)
+        if self.plan.depends_on_step:
+            self._replan()
+        if self._runtime:
+            self._runtime.begin_step()
+
+    def _close_observers_at_exit(self) -> None:
+        if not self._closes_at_exit:
+            self._closes_at_exit = True
+            atexit.register(self.close_observers)
+            # Its children leave by `os._exit`, and clear their inherited finalizers before they begin.
+            when_imported("multiprocessing.util", self._close_observers_in_children)
+
+    def _close_observers_in_children(self) -> None:
+        util = sys.modules["multiprocessing.util"]
+        util.register_after_fork(self, lambda engine: util.Finalize(None, engine.close_observers, exitpriority=0))
+
+    def _after_fork(self) -> None:
+        self._lock = threading.RLock()
+        self.muting.keep_only_this_thread()
+        if self._runtime:
+            self._runtime.threads.after_fork()

@@ -1,0 +1,188 @@
+"""The values of the condition language's words, for each kind of event. Each is worked out at most once."""
+
+import math
+import reprlib
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from ..tensors.caching import once
+from ..tensors.statistics import Statistics
+from ..tensors.summary import brief
+from ..tensors.values import readable
+from .hits import Operand
+from .op_table import Role
+from .stacks import Place
+from .trails import INF, NAN, Birth
+
+if TYPE_CHECKING:
+    from .operation import Operation, Output
+
+_STATISTICS = frozenset(
+    "nan inf nonfinite nan_count inf_count min max absmax absmin mean std rms norm zeros within".split()  # noqa: SIM905
+)
+
+
+def operand_of(name: str, value: object) -> Operand:
+    return Operand(
+        "input" if name == "self" else name, brief(value) if isinstance(value, Tensor) else reprlib.repr(value), value
+    )
+
+
+class TensorFacts:
+    """The words that describe a subject, `t`."""
+
+    torch = torch
+    t: Any
+    has_values = True
+    op: str | None = None
+    address: str | None = None
+    param: str | None = None
+    new_nan = new_inf = False
+
+    @once
+    def statistics(self) -> Statistics:
+        return Statistics(self.t)
+
+    def __getattr__(self, word: str) -> Any:
+        if word in _STATISTICS:
+            return getattr(self.statistics, word)
+        raise AttributeError(word)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return () if self.t.is_nested and self.t.layout is torch.strided else tuple(self.t.shape)
+
+    @property
+    def ndim(self) -> int:
+        return int(self.t.dim())
+
+    @property
+    def numel(self) -> int:
+        return int(self.t.numel())
+
+    @property
+    def dtype(self) -> str:
+        return str(self.t.dtype).removeprefix("torch.")
+
+    @property
+    def device(self) -> str:
+        return str(self.t.device)
+
+
+class SubjectFacts(TensorFacts):
+    """One tensor that an operation returned or wrote."""
+
+    def __init__(self, operation: "Operation", output: "Output | None", slot: int) -> None:
+        self.operation = operation
+        self.output = output
+        self.slot = slot
+        self.t = output and output.tensor
+        self.op = operation.name
+
+    def __getattr__(self, word: str) -> Any:
+        if word in ("module", "phase", "step", "rank"):
+            return getattr(self.operation, word)
+        return super().__getattr__(word)
+
+    @property
+    def address(self) -> str | None:  # type: ignore[override]
+        return self.operation.address
+
+    @property
+    def new_nan(self) -> bool:  # type: ignore[override]
+        return self.output is not None and self.operation.is_judged and bool(self.output.new & NAN)
+
+    @property
+    def new_inf(self) -> bool:  # type: ignore[override]
+        return self.output is not None and self.operation.is_judged and bool(self.output.new & INF)
+
+    @once
+    def param(self) -> str | None:  # type: ignore[override]
+        if not isinstance(self.t, torch.nn.Parameter):
+            return None
+        return self.operation.runtime.modules.names_by_id([self.t]).get(id(self.t))
+
+    @once
+    def has_values(self) -> bool:  # type: ignore[override]
+        """False for memory that is uninitialised, or that a collective may still be filling."""
+        info = self.operation.info
+        if self.output is None or info.role in (Role.ALLOCATE, Role.COLLECTIVE):
+            return False
+        if info.name.startswith("resize") or (info.name == "set" and self.t.dtype is torch.uint8):
+            return False
+        if self.operation.runtime.ledger.presumed_of(self.t) and (info.role is not Role.ARITHMETIC or info.writes_some):
+            return False
+        return self.statistics.has_values
+
+
+class ParameterFacts(TensorFacts):
+    """A parameter's gradient when backward has returned, or the parameter itself after an optimizer's step."""
+
+    def __init__(
+        self, parameter: Tensor, name_of: Callable[[Tensor], str | None], step: int, rank: int, at: Place | None
+    ) -> None:
+        self.parameter = parameter
+        self._name_of = name_of
+        self.step = step
+        self.rank = rank
+        self.at = at
+
+    @once
+    def param(self) -> str | None:  # type: ignore[override]
+        return self._name_of(self.parameter)
+
+    @property
+    def module(self) -> str | None:
+        return self.param and self.param.rpartition(".")[0]
+
+
+class GradientFacts(ParameterFacts):
+    phase = "backward"
+    loss_scale = 1.0
+
+    @once
+    def t(self) -> Any:
+        gradient: Any = self.parameter.grad
+        return gradient if self.loss_scale == 1 else readable(gradient) / self.loss_scale  # type: ignore[operator]
+
+    @property
+    def grad_norm(self) -> float:
+        return math.inf if self.statistics.inf else self.statistics.norm
+
+
+class UpdateFacts(ParameterFacts):
+    phase = "optimizer"
+    before: Tensor
+
+    @property
+    def t(self) -> Any:
+        return self.parameter
+
+    @once
+    def change(self) -> float:
+        after = readable(self.parameter)
+        if after is None or after.shape != self.before.shape or not after.numel():
+            return math.nan
+        wide = torch.promote_types(after.dtype, torch.float32)
+        before = self.before.to(wide)
+        moved, size = torch.stack([(after.to(wide) - before).abs().mean(), before.abs().mean()]).tolist()
+        return float(moved / (size + 1e-9))
+
+
+class HarmFacts(TensorFacts):
+    """The subject is the tensor that did the harm. The words for operations describe the origin."""
+
+    harm = True
+
+    def __init__(self, tensor: Tensor | None, birth: Birth | None, param: str | None, step: int, rank: int) -> None:
+        self.t = torch.empty(0, device="cpu") if tensor is None else tensor
+        self.param = param
+        self.step = step
+        self.rank = rank
+        self.op = birth and birth.op
+        self.module = birth and birth.site.module
+        self.phase = birth and birth.phase
+        self.address = birth and birth.address

@@ -1,0 +1,135 @@
+"""The names of modules and parameters. Modules are held weakly, and parameters not at all."""
+
+import gc
+import weakref
+from collections.abc import Iterator, Sequence
+from types import FrameType
+
+from torch import Tensor
+from torch.nn import Module, Parameter
+
+from ..tensors.torch_internals import MODULE_CALL
+from .clock import Clock
+
+_MAX_ROOTS = 64
+
+
+class _Tree:
+    """One outermost module's names, which are read again at most once a step when one is not found."""
+
+    def __init__(self, root: Module, step: int) -> None:
+        self.root = weakref.ref(root)
+        self.read(root, step)
+
+    def read(self, root: Module, step: int) -> None:
+        self.step = step
+        self.paths = {id(module): (weakref.ref(module), path) for path, module in root.named_modules()}
+        self.has_parameters = next(root.parameters(), None) is not None
+
+    def path_of(self, module: Module, step: int) -> str | None:
+        found = self.paths.get(id(module))
+        if found is not None and found[0]() is module:
+            return found[1]
+        root = self.root()
+        if root is None or self.step == step:
+            return None
+        self.read(root, step)
+        return self.path_of(module, step)
+
+
+class ModuleNames:
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self._trees: dict[int, _Tree] = {}
+        #: The module whose method, such as `training_step`, calls another: by the method's code and the callee.
+        self._callers: dict[tuple[int, int], weakref.ref[Module]] = {}
+        self._searched_for: set[int] = set()
+
+    def roots(self) -> list[Module]:
+        """The modules that have run outermost, the largest first."""
+        trees = sorted(self._trees.values(), key=lambda tree: -len(tree.paths))
+        return [root for tree in trees if (root := tree.root()) is not None]
+
+    def locate(self, calls: Sequence[FrameType], method: FrameType | None, is_rerun: bool) -> tuple[str | None, bool]:
+        """The innermost running module's path, and whether the outermost called one has parameters.
+
+        `calls` are the frames of `Module.__call__`, innermost first, and `method` the outermost frame of another
+        method of a module, if that is further out still.
+        """
+        if not calls:
+            return None if method is None else "", False
+        outermost = calls[-1].f_locals["self"]
+        root = outermost if method is None else self._caller(method, outermost)
+        tree = self._tree_holding(outermost) if is_rerun else self._tree(root)
+        has_parameters = tree.has_parameters and (root is outermost or next(outermost.parameters(), None) is not None)
+        for call in calls:  # A module made on the spot has no name, so it goes by its caller's.
+            path = tree.path_of(call.f_locals["self"], self._clock.step)
+            if path is not None:
+                return path, has_parameters
+        return "", has_parameters
+
+    def path_from(self, module: object, frame: FrameType | None) -> str | None:
+        """The path of a module that is running in the frame."""
+        if not isinstance(module, Module):
+            return None
+        outermost = module
+        while frame is not None:
+            if frame.f_code is MODULE_CALL:
+                outermost = frame.f_locals["self"]
+            frame = frame.f_back
+        return self._tree_holding(outermost).path_of(module, self._clock.step)
+
+    def path_of(self, module: Module) -> str:
+        return self._tree_holding(module).path_of(module, self._clock.step) or ""
+
+    def members(self) -> Iterator[tuple[str, Module, str, Tensor]]:
+        """Each known parameter and buffer: its full name, its owner, its name there, and itself."""
+        for root in self.roots():
+            for path, module in root.named_modules():
+                for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+                    yield f"{path}.{name}".lstrip("."), module, name, tensor
+
+    def names_by_id(self, wanted: Sequence[Tensor] = ()) -> dict[int, str]:
+        """Where a wanted parameter belongs to no module that was seen to run, looks through all modules."""
+        names: dict[int, str] = {}
+        for name, _, _, tensor in self.members():
+            names.setdefault(id(tensor), name)
+        unknown = {id(tensor) for tensor in wanted if isinstance(tensor, Parameter)} - names.keys() - self._searched_for
+        if unknown and len(self._searched_for) < 100_000:
+            self._searched_for |= unknown
+            self.search()
+            return self.names_by_id()
+        return names
+
+    def search(self) -> None:
+        """Takes every module that has parameters and no parent as outermost. Costs a pass over all objects."""
+        modules = [thing for thing in gc.get_objects() if issubclass(type(thing), Module) and "training" in vars(thing)]
+        children = {id(child) for module in modules for child in module.children()}
+        for module in modules:
+            if id(module) not in children and next(module.parameters(), None) is not None:
+                self._tree(module)
+
+    def _caller(self, method: FrameType, callee: Module) -> Module:
+        # Reading a frame's locals keeps a copy of them alive, so a frame of the user's is read only once.
+        key = (id(method.f_code), id(callee))
+        caller = self._callers[key]() if key in self._callers else None
+        if caller is None:
+            found = method.f_locals.get("self")
+            caller = found if isinstance(found, Module) else callee
+            if len(self._callers) > 4096:
+                self._callers.clear()
+            self._callers[key] = weakref.ref(caller)
+        return caller if self._tree(caller).path_of(callee, self._clock.step) is not None else callee
+
+    def _tree(self, root: Module) -> _Tree:
+        tree = self._trees.get(id(root))
+        if tree is None or tree.root() is not root:
+            if len(self._trees) >= _MAX_ROOTS:
+                alive = [(key, tree) for key, tree in list(self._trees.items()) if tree.root() is not None]
+                self._trees = dict(sorted(alive, key=lambda item: -len(item[1].paths))[: _MAX_ROOTS // 2])
+            tree = self._trees[id(root)] = _Tree(root, self._clock.step)
+        return tree
+
+    def _tree_holding(self, module: Module) -> _Tree:
+        trees = (self._tree(root) for root in self.roots())
+        return next((t for t in trees if t.path_of(module, self._clock.step) is not None), None) or self._tree(module)

@@ -1,0 +1,119 @@
+"""What to do with each overload, decided once from its schema and the policy."""
+
+from collections.abc import Callable, Iterator, Sequence
+from enum import Enum
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..conditions.ops import canonical
+from ..tensors import torch_internals as internals
+from . import policy
+
+_BOOKKEEPING = ("profiler", "prim")
+
+
+class Role(Enum):
+    #: Not an operation to the user, and not counted.
+    BOOKKEEPING = "bookkeeping"
+    VIEW = "view"
+    ALLOCATE = "allocate"
+    ADMIT = "admit"
+    MOVE = "move"
+    ARITHMETIC = "arithmetic"
+    COLLECTIVE = "collective"
+    READ = "read"
+
+
+class OpInfo:
+    def __init__(self, function: Any) -> None:
+        self.function = function  # Keeps the `id` that the table is keyed on from being reused.
+        self.call: Callable[..., Any] = internals.kernel_of(function)
+        schema = internals.schema_of(function)
+        self.is_higher_order = schema is None
+        qualified = function.name() if schema is None else schema.name
+        library = qualified.rpartition("::")[0]
+        self.name = name = canonical(qualified)
+        self.overload = str(function)
+        arguments = schema.arguments if schema else []
+        tags = function.tags if schema else []
+        self.argument_names = tuple(argument.name for argument in arguments)
+        self.role = role = _role(function, library, name, schema)
+        self.is_bookkeeping = role is Role.BOOKKEEPING
+
+        written = [argument for argument in arguments if argument.alias_info and argument.alias_info.is_write]
+        #: The names of the arguments whose elements it writes.
+        self.writes = tuple(argument.name for argument in written if role not in (Role.VIEW, Role.ADMIT))
+        self.unread = frozenset(argument.name for argument in written if argument.is_out)
+        if name in policy.OVERWRITES and written:
+            self.unread |= {"self"}
+        if name.endswith("_like") or name.startswith("new_"):
+            self.unread |= {"self"}
+        self.updates_statistics = name in policy.BATCH_NORMS and "running_mean" in self.argument_names
+        self.writes_some = name in policy.WRITES_SOME and not self.unread
+        self.has_work_space = bool(policy.HAS_WORK_SPACE.search(name)) and "backward" not in name
+        #: Takes lists, and treats each position in them on its own.
+        self.is_paired = "foreach" in name or (name.startswith("fused_") and bool(written))
+        self.is_pointwise = torch.Tag.pointwise in tags or (name.startswith("foreach_") and "norm" not in name)
+        self.is_cast = name in policy.CASTS
+        along_a_dimension = name in policy.DECIDES_ALONG_A_DIMENSION and "dim" in self.argument_names
+        self.decides = name in policy.DECIDES or along_a_dimension
+
+        # For the hot path.
+        self.looks_at_operands = role not in (Role.VIEW, Role.ALLOCATE)
+        self.always_follows = role in (Role.ALLOCATE, Role.ADMIT, Role.COLLECTIVE)
+        self.scans = role is Role.ARITHMETIC or name in policy.MAY_ACCUMULATE or self.is_cast
+        self.takes_literals = role is Role.MOVE and not self.scans
+        self.returns_all_it_writes = len(written) <= 1 and not (self.updates_statistics or self.is_paired)
+
+    def named(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+        names = self.argument_names or [f"argument {position}" for position in range(len(args))]
+        return dict(zip(names, args, strict=False), **kwargs)
+
+    def written(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[tuple[str, Tensor, int | None]]:
+        """Each tensor that the operation writes: the argument's name, and its position if that is a list."""
+        if not (self.writes or self.updates_statistics):
+            return []
+        given = self.named(args, kwargs)
+        names = self.writes
+        if self.updates_statistics and given.get("training", given.get("use_input_stats")):
+            names += ("running_mean", "running_var")
+        return [(name, tensor, position) for name in names for position, tensor in positioned(given.get(name))]
+
+
+#: By `id`, since an overload's own hash is computed in Python.
+TABLE: dict[int, OpInfo] = {}
+
+
+def describe(function: Any) -> OpInfo:
+    return TABLE.setdefault(id(function), OpInfo(function))
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from tensors_in(item)
+
+
+def positioned(value: Any) -> list[tuple[int | None, Tensor]]:
+    return [(None, value)] if isinstance(value, Tensor) else list(enumerate(tensors_in(value)))
+
+
+def _role(function: Any, library: str, name: str, schema: Any) -> Role:
+    if library in _BOOKKEEPING or name.startswith("sym_"):
+        return Role.BOOKKEEPING
+    if library in policy.COLLECTIVE_LIBRARIES:
+        return Role.VIEW if name in policy.ONLY_SEND else Role.COLLECTIVE
+    if schema is None:
+        return Role.ARITHMETIC
+    for role, names in ((Role.ALLOCATE, policy.ALLOCATES), (Role.ADMIT, policy.ADMITS), (Role.READ, policy.READS)):
+        if name in names:
+            return role
+    if function.is_view and internals.is_decomposed(function):
+        return Role.MOVE  # `to` and `reshape` say that they are views even when they copy.
+    if function.is_view or torch.Tag.inplace_view in function.tags or name == "record_stream":
+        return Role.VIEW
+    return Role.MOVE if name in policy.MOVES or name in policy.MAY_ACCUMULATE else Role.ARITHMETIC

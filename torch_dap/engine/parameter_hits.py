@@ -1,0 +1,117 @@
+"""Trying triggers and observers on gradients and on updates."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from torch import Tensor
+from torch.nn import Parameter
+
+from ..tensors.values import readable
+from . import reports
+from .facts import GradientFacts, ParameterFacts, UpdateFacts, operand_of
+from .threads import ThreadState
+from .triggers import Trigger
+
+if TYPE_CHECKING:
+    from .runtime import Runtime
+
+_Facts = TypeVar("_Facts", bound=ParameterFacts)
+_MOST_LISTED = 6
+
+
+def leaves_under(outputs: Iterable[Any]) -> list[Tensor]:
+    """The tensors into which a backward from these outputs accumulates gradients."""
+    leaves = [output for output in outputs if isinstance(output, Tensor) and output.grad_fn is None]
+    pending = [getattr(output, "grad_fn", None) or getattr(output, "node", None) for output in outputs]
+    seen = {None}
+    while pending:
+        node = pending.pop()
+        if node not in seen:
+            seen.add(node)
+            edges = node.next_functions  # type: ignore[union-attr]
+            if edges:
+                for following, _ in edges:
+                    pending.append(following)
+            elif hasattr(node, "variable"):
+                leaves.append(node.variable)  # type: ignore[union-attr]
+    return leaves
+
+
+class ParameterHits:
+    def __init__(self, runtime: "Runtime") -> None:
+        self._runtime = runtime
+        self._engine = runtime.engine
+
+    def with_gradients(self, leaves: Sequence[Tensor]) -> list[Tensor]:
+        found = {id(leaf): leaf for leaf in leaves if leaf.grad is not None}
+        if any(isinstance(leaf, Parameter) and leaf.grad is None for leaf in leaves):
+            # FSDP runs on gathered copies, and moves their gradients to the shards that its modules hold.
+            self._runtime.modules.names_by_id(leaves)
+            members = (tensor for _, _, _, tensor in self._runtime.modules.members() if isinstance(tensor, Parameter))
+            found |= {id(each): each for each in members if type(each) is not Parameter and each.grad is not None}
+        return list(found.values())
+
+    def gradients(self, parameters: Sequence[Tensor], loss_scale: float, state: ThreadState) -> None:
+        subjects = self._facts(GradientFacts, parameters)
+        for subject in subjects:
+            subject.loss_scale = loss_scale
+        self._try("gradients", subjects, self._engine.plan.gradients, state)
+
+    def before_update(self, parameters: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
+        return [(each, values.clone()) for each in parameters if (values := readable(each)) is not None]
+
+    def updated(self, copies: Sequence[tuple[Tensor, Tensor]], state: ThreadState) -> None:
+        subjects = self._facts(UpdateFacts, [parameter for parameter, _ in copies])
+        for subject, (_, before) in zip(subjects, copies, strict=True):
+            subject.before = before
+        self._try("updated", subjects, self._engine.plan.changes, state)
+
+    def _facts(self, kind: type[_Facts], parameters: Sequence[Tensor]) -> list[_Facts]:
+        at = self._engine.scope.blame(self._runtime.stack_here())
+        name_of = self._namer(parameters)
+        step, rank = self._engine.step, self._engine.rank
+        return [kind(parameter, name_of, step, rank, at) for parameter in parameters]
+
+    def _namer(self, parameters: Sequence[Tensor]) -> Callable[[Tensor], str | None]:
+        names: list[dict[int, str]] = []
+
+        def name_of(parameter: Tensor) -> str | None:
+            if not names:
+                names.append(self._runtime.modules.names_by_id(parameters))
+            return names[0].get(id(parameter))
+
+        return name_of
+
+    def _try(
+        self, event: str, subjects: Sequence[ParameterFacts], triggers: Sequence[Trigger], state: ThreadState
+    ) -> None:
+        plan, delivery = self._engine.plan, self._runtime.delivery
+        if plan.observers:
+            self._engine.tell(plan.observers, event, [s for s in subjects if plan.scope.allows_module(s.module)])
+        offers = []
+        stack = self._runtime.stack_here()
+        for trigger in filter(state.is_subject_to, triggers):
+            scope = plan.scope_of(trigger)
+            if trigger.line and not self._runtime.gutter.covers(trigger, stack):
+                continue
+            in_scope = (each for each in subjects if not scope.settings.modules or scope.allows_module(each.module))
+            met = [subject for subject in in_scope if delivery.holds(trigger.condition, subject)]
+            if not met:
+                continue
+            first, more = met[0], f" and {len(met) - 1} more" if len(met) > 1 else ""
+            what = (
+                f"{'The gradient' if event == 'gradients' else 'The update'} of {_name(first)}{more} met {trigger.text}"
+            )
+            rows = [(_name(each), self._row(trigger, each)) for each in met[:_MOST_LISTED]]
+            hit = delivery.hit(trigger.text, what, reports.table(rows), scope.blame(stack), None, first.t)
+            hit.outputs = tuple(operand_of(_name(each), each.t) for each in met[:_MOST_LISTED])
+            offers.append((trigger, hit))
+        delivery.offer(offers, state, in_handler=False)
+
+    @staticmethod
+    def _row(trigger: Trigger, subject: ParameterFacts) -> str:
+        return f"{reports.readings(trigger.condition, subject)}  {operand_of('', subject.t).summary}"
+
+
+def _name(subject: ParameterFacts) -> str:
+    return subject.param or "an unnamed parameter"

@@ -1,0 +1,258 @@
+"""The part of the engine that needs torch: it owns the other parts, and routes operations among them."""
+
+import sys
+from collections.abc import Callable
+from time import perf_counter
+from traceback import walk_tb
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ..tensors import torch_internals as internals
+from . import policy
+from .backward import BackwardHooks
+from .delivery import Delivery
+from .dispatch import Mode, is_clean
+from .failures import Failures
+from .gutter import Gutter
+from .harm import Harm
+from .harm_hits import HarmHits, origin_of
+from .hits import Hit, Origin
+from .imports import when_imported
+from .ledger import Ledger
+from .modules import ModuleNames
+from .op_table import OpInfo
+from .operation import Operation
+from .operation_hits import OperationHits
+from .optimizers import OptimizerHooks
+from .origins import Before, Origins
+from .parameter_hits import ParameterHits
+from .patches import Function, Patches
+from .plan import Plan
+from .ranks import Ranks
+from .reads import watch_reads
+from .sampling import Sampling
+from .scaling import Scaling
+from .shields import Faults, Unseen
+from .sites import ForwardSites, Sites
+from .stacks import Stack, place_of, program_frames
+from .targets import Targets
+from .threads import Threads, ThreadState
+from .watcher import Threat, Watcher
+
+if TYPE_CHECKING:
+    from .core import Engine
+
+_RAN_EAGERLY = (
+    "code under torch.compile runs eagerly while its operations are watched, and compiles again afterwards. "
+    'To keep it compiled, use check "step".'
+)
+
+
+class Runtime:
+    @classmethod
+    def make(cls, engine: "Engine", is_late: bool) -> "Runtime | None":
+        for sentence in internals.missing():
+            engine.notice(f"{sentence} Plain debugging goes on.")
+        return cls(engine, is_late) if internals.supports(internals.OPERATIONS) else None
+
+    def __init__(self, engine: "Engine", is_late: bool) -> None:
+        self.engine = engine
+        self.faults = Faults(engine)
+        self.is_watching = False
+        self.ledger = Ledger()
+        self.origins = Origins(self.ledger)
+        self.origins.missed_some = is_late
+        self.modules = ModuleNames(engine.clock)
+        self.sites = Sites(self.modules)
+        self.threads = Threads(engine, lambda state: Mode(self, state))
+        self.ranks = Ranks(engine)
+        self.gutter = Gutter()
+        self.sampling = Sampling(engine)
+        self.delivery = Delivery(self)
+        self.harm = Harm(self)
+        self.harm_hits = HarmHits(self)
+        self.operation_hits = OperationHits(self)
+        self.parameter_hits = ParameterHits(self)
+        self.watcher = Watcher(self)
+        self.targets = Targets(self)
+        self.failures = Failures(self)
+        self.scaling = Scaling(self)
+        self.backward_hooks = BackwardHooks(self)
+        self.optimizer_hooks = OptimizerHooks(self)
+        self._training_patches, self._watching_patches, self._read_patches = Patches(), Patches(), Patches()
+
+    def shield(self) -> Unseen:
+        """The setting for all our work in the program's threads."""
+        return Unseen(self.engine, self.faults)
+
+    def unseen(self) -> Unseen:
+        return Unseen(self.engine)
+
+    def sees_program(self) -> bool:
+        """False while the debugger is evaluating something, or torch is tracing."""
+        return not (self.engine.is_idle or self.engine.muting.is_on or internals.is_being_traced())
+
+    def stack_here(self) -> Stack:
+        return self.sites.here(sys._getframe(1)).stack
+
+    # Switching on and off
+
+    def adopt(self, plan: Plan) -> None:
+        """Makes torch carry what the plan needs, and nothing else."""
+        if not plan.needs_mode:
+            self.origins.forget()
+        self.is_watching = plan.needs_mode
+        if not self.optimizer_hooks.is_running:
+            _switch(self._training_patches, not self.engine.is_idle, self._hook_training)
+        _switch(self._watching_patches, plan.needs_mode, self._make_way_for_mode)
+        _switch(self._read_patches, plan.needs_mode and plan.wants_harm, lambda patches: watch_reads(self, patches))
+        self.threads.greet_new_threads(plan.may_need_mode)
+        self.gutter.keep_only(plan.each_operation)
+        self.watcher.begin(plan.watches)
+        for state in list(self.threads.states.values()):
+            state.until_detailed = 0
+
+    def sync_thread(self, step_begins: bool) -> bool:
+        with self.faults:
+            return self.threads.sync(step_begins)
+        return True
+
+    def begin_step(self) -> None:
+        self.threads.begin_step()
+        self.sync_thread(step_begins=True)
+
+    def _hook_training(self, patches: Patches) -> None:
+        for hooks in (self.backward_hooks, self.optimizer_hooks, self.scaling):
+            hooks.install(patches)
+
+    def _make_way_for_mode(self, patches: Patches) -> None:
+        def run_compiled_code_eagerly() -> None:
+            with self.faults:
+                patches.on_undo(internals.EagerStance(lambda: self.engine.notice(_RAN_EAGERLY)).end)
+
+        def around_exit(original: Function) -> Function:
+            def leave_inference_mode(*args: Any) -> Any:
+                result = original(*args)
+                if not torch.compiler.is_compiling() and self.sees_program():
+                    internals.restore_dispatch_to_modes()
+                return result
+
+            return leave_inference_mode
+
+        patches.on_undo(when_imported(internals.COMPILER_MODULE, run_compiled_code_eagerly))
+        patches.wrap(torch.inference_mode, "__exit__", around_exit)
+
+    # Called by the mode
+
+    def note_node(self, state: ThreadState, info: OpInfo, next_number: int) -> None:
+        """Autograd has just made a node for this operation. Its backward will be blamed on this site."""
+        state.sequence_number = next_number
+        try:
+            site, name = self.sites.here(sys._getframe(2)), info.name
+            if state.backward_frame is not None and internals.current_node() is not None:
+                operation = Operation(self, state, info, (), {})  # The graph of a gradient belongs to its forward.
+                site, name = operation.site, operation.forward_op or name
+            state.forward_sites = state.forward_sites or ForwardSites()
+            state.forward_sites.note(next_number - 1, site, name)
+            if not site.stack.was_sighted:
+                state.until_detailed = 0
+        except Exception as error:
+            self.engine.fault(error)
+
+    def note_write(self, state: ThreadState, info: OpInfo, args: Any, kwargs: Any) -> None:
+        try:
+            may_be_saved = state.forward_sites and state.backward_frame is None
+            if may_be_saved and (torch.is_grad_enabled() or not state.in_optimizer):
+                self.failures.note_write(state, info, kwargs.get(info.writes[0], args[0] if args else None))
+            if self.origins.missed_some and not self.origins.has_vetted(args):
+                with self.shield():
+                    self.origins.vet(Operation(self, state, info, args, kwargs))
+        except Exception as error:
+            self.engine.fault(error)
+
+    def run_in_detail(self, state: ThreadState, info: OpInfo, args: Any, kwargs: Any, needs_following: bool) -> Any:
+        operation = Operation(self, state, info, args, kwargs)
+        before: Before = {}
+        threats: list[Threat] = []
+        if self.engine.plan.watches or (needs_following and (info.writes or info.updates_statistics)):
+            with self.shield():
+                if self.engine.plan.watches:
+                    _ = operation.live_site  # Shows the running modules to watches that bind by name.
+                    self.watcher.report_replacements(state, operation)
+                    threats = self.watcher.threats(operation)
+                before = self.origins.before(operation)
+        started = perf_counter()
+        try:
+            operation.result = info.call(*args, **kwargs)
+        except Exception as error:
+            self.operation_raised(state, info, args, kwargs, error)
+            raise
+        operation.seconds = perf_counter() - started
+        with self.shield():
+            needs_following = needs_following or (info.scans and not is_clean(info, args, kwargs, operation.result))
+            self._finish(operation, before if needs_following else None, threats)
+        return operation.result
+
+    def follow(self, state: ThreadState, info: OpInfo, args: Any, kwargs: Any, result: Any) -> None:
+        """An operation on operands that were not in the ledger may have made a non-finite value."""
+        with self.shield():
+            operation = Operation(self, state, info, args, kwargs)
+            operation.result = result
+            self._finish(operation, {}, [])
+
+    def operation_raised(self, state: ThreadState, info: OpInfo, args: Any, kwargs: Any, error: Exception) -> None:
+        with self.shield():
+            operation = Operation(self, state, info, args, kwargs)
+            self.failures.operation_raised(operation, error)
+            if self.engine.plan.wants_harm:
+                self.harm_hits.report(self.harm.of_failure(operation, error), state)
+
+    def _finish(self, operation: Operation, before: Before | None, threats: list[Threat]) -> None:
+        plan, state = self.engine.plan, operation.state
+        if operation.info.is_higher_order:
+            self.engine.notice(f"the operations inside {operation.name} go unwatched; its results are watched.")
+        spoiled = [] if before is None else self.origins.follow(operation, before)
+        if spoiled:
+            state.last_produced = (*next(iter(spoiled[0][1].items())), operation.index)
+        if spoiled or plan.observers:
+            self.operation_hits.observe(operation)
+        if state.until_detailed < 0:
+            self.sampling.offer(operation)
+        if before is not None and plan.wants_harm:
+            writes = (self.harm.of_write(operation, output, trails) for output, trails in spoiled if output.is_written)
+            self.harm_hits.report(self.harm.of_operands(operation) or next(filter(None, writes), None), state)
+        if threats:
+            self.watcher.report_writes(operation, threats)
+        if plan.each_operation or (spoiled and plan.births):
+            self.operation_hits.try_triggers(operation)
+
+    # Called by front ends
+
+    def origin_of(self, tensor: Any) -> Origin | None:
+        with self.shield():
+            trail = policy.first_to_blame(self.ledger.trails_of(tensor).values())
+            return trail and origin_of(trail.birth, self.engine.scope)
+        return None
+
+    def explain_exception(self, error: BaseException) -> str | None:
+        with self.shield():
+            return self.failures.explain(error)
+        return None
+
+    def harm_of_uncaught(self, error: BaseException) -> Hit | None:
+        state = self.threads.current()
+        with self.shield():
+            injury = self.harm.of_uncaught(state, error) if self.engine.plan.wants_harm else None
+            if injury is not None:
+                raised_through = list(walk_tb(error.__traceback__))[::-1]
+                places = (place_of(f, line) for f, line in raised_through if next(program_frames(f), None) is f)
+                return self.delivery.choose(self.harm_hits.offers(injury, state, Stack(tuple(places))))
+        return None
+
+
+def _switch(patches: Patches, wanted: bool, install: Callable[[Patches], None]) -> None:
+    if wanted and not patches:
+        install(patches)
+    elif not wanted:
+        patches.undo()

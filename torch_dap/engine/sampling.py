@@ -1,0 +1,48 @@
+"""Which operations take the detailed path when nothing needs all of them.
+
+Observers of the first pass want each new stack once. Taking a stack for every operation would cost too much, so
+the engine looks closely while stacks are new, and otherwise only now and then.
+"""
+
+from typing import TYPE_CHECKING
+
+from .operation import Operation
+from .operation_hits import is_in_scope
+from .stacks import Stack
+
+if TYPE_CHECKING:
+    from .core import Engine
+
+#: A prime, so that it does not keep falling on the same operations of a loop.
+_BETWEEN_GLANCES = 251
+_AFTER_A_NEW_STACK = 32
+_NEVER = 1 << 29
+#: Of a call that runs more operations than this at one stack, the first ones will do.
+_MOST_AT_ONE_STACK = 16
+
+
+class Sampling:
+    def __init__(self, engine: "Engine") -> None:
+        self._engine = engine
+        self._open: tuple[Stack | None, int] = (None, 0)
+
+    def offer(self, operation: Operation) -> None:
+        """Shows the operation to those who want it, and decides when the thread's next one is looked at."""
+        plan, state = self._engine.plan, operation.state
+        if plan.first_pass_observers and operation.phase == "forward" and self._is_first_pass(operation.stack):
+            state.curiosity = _AFTER_A_NEW_STACK
+            if is_in_scope(operation, plan.scope):
+                self._engine.tell(plan.first_pass_observers, "operation", operation)
+        if plan.inspects_all or state.curiosity > 0:
+            state.curiosity -= 1
+            state.until_detailed = 0
+        else:
+            state.until_detailed = _BETWEEN_GLANCES if plan.first_pass_observers else _NEVER
+
+    def _is_first_pass(self, stack: Stack) -> bool:
+        """One call can run several operations at one stack, and its last is the one that matters."""
+        open_stack, count = self._open
+        is_first = not stack.was_sighted or (stack is open_stack and count < _MOST_AT_ONE_STACK)
+        self._open = (stack, count + 1 if stack is open_stack else 1) if is_first else (None, 0)
+        stack.was_sighted = True
+        return is_first

@@ -1,0 +1,236 @@
+"""Every private name of torch that we use, so that a new release of torch has one file to be read against.
+
+A name that is missing is replaced by a stand-in that raises, and `missing` says which feature that costs.
+"""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import reduce
+from types import CodeType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+OPERATIONS = "Tensor breakpoints"
+BACKWARD = "Checks of the loss and of gradients"
+COMPILE = "Watching code under torch.compile"
+
+_absent: list[tuple[str, str]] = []
+
+
+def _private(path: str, feature: str = OPERATIONS) -> Any:
+    try:
+        return reduce(getattr, path.split("."), torch)
+    except AttributeError:
+        _absent.append((path, feature))
+
+    def stand_in(*_: object, **__: object) -> None:
+        raise AttributeError(f"torch {torch.__version__} has no torch.{path}")
+
+    return stand_in
+
+
+def missing() -> list[str]:
+    return [f"{feature}: off, because torch {torch.__version__} has no torch.{path}." for path, feature in _absent]
+
+
+def supports(feature: str) -> bool:
+    return all(feature != lost for _, lost in _absent)
+
+
+# Dispatch
+
+_mode_base = _private("utils._python_dispatch.TorchDispatchMode")
+mode_count: Callable[[], int] = _private("_C._len_torch_dispatch_stack")
+mode_at: Callable[[int], Any] = _private("_C._get_dispatch_stack_at")
+_push = _private("_C._push_on_torch_dispatch_stack")
+_pop = _private("_C._pop_torch_dispatch_stack")
+_set_mode = _private("_C._set_dispatch_mode")
+_key_is_included = _private("_C._dispatch_tls_is_dispatch_key_included")
+_include_key = _private("_C._dispatch_tls_set_dispatch_key_included")
+_DispatchKey = _private("_C.DispatchKey")
+without_torch_function = _private("_C.DisableTorchFunction")
+with_torch_function = _private("_C._EnableTorchFunction")
+_OpOverload = _private("_ops.OpOverload")
+
+
+class DispatchMode(_mode_base if isinstance(_mode_base, type) else object):  # type: ignore[misc]
+    """A mode that compilers may ignore. Its handler must be hidden from Dynamo with `hide_from_compiler`."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # The wrapper that this asks for imports Dynamo, which takes seconds, and slows every call.
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+
+def push_mode(mode: Any) -> None:
+    if hasattr(mode, "_mode_key"):  # Fake, proxy and functional modes have slots of their own.
+        _set_mode(mode)
+    else:
+        _push(mode)
+
+
+def pop_modes() -> list[Any]:
+    """Empties this thread's stack of modes, and returns them in the order that pushes them back."""
+    return [_pop(None) for _ in range(mode_count())][::-1]
+
+
+def is_being_traced() -> bool:
+    """Whether tensors may be stand-ins, and whatever we ran on them would end up in someone's graph."""
+    return torch.compiler.is_compiling() or (mode_count() > 0 and hasattr(mode_at(0), "_mode_key"))
+
+
+def restore_dispatch_to_modes() -> None:
+    """Leaving `inference_mode` puts back the dispatch keys from before a mode was pushed inside it."""
+    if mode_count() and not _key_is_included(_DispatchKey.Python):
+        _include_key(_DispatchKey.Python, True)
+        _include_key(_DispatchKey.PythonTLSSnapshot, True)
+
+
+def schema_of(function: Any) -> Any:
+    """None for a higher-order operator."""
+    return function._schema if isinstance(function, _OpOverload) else None
+
+
+def kernel_of(function: Any) -> Callable[..., Any]:
+    """What calling the overload calls, one Python frame sooner. Subclasses do more, so they are called as they are."""
+    return function._op if type(function) is _OpOverload else function  # type: ignore[no-any-return]
+
+
+def is_decomposed(function: Any) -> bool:
+    """Whether a mode sees this operation only under `inference_mode`, and its parts otherwise."""
+    return bool(function.has_kernel_for_dispatch_key(_DispatchKey.CompositeImplicitAutograd))
+
+
+def wraps_plain_tensors(subclass: type) -> bool:
+    """True for DTensor and its like, whose operations can be watched on what they wrap."""
+    return hasattr(subclass, "__tensor_flatten__")
+
+
+def version_of(tensor: Tensor) -> int | None:
+    return None if tensor.is_inference() else int(tensor._version)
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+# Autograd
+
+next_sequence_number: Callable[[], int] = _private("_C._autograd._get_sequence_nr")
+current_node: Callable[[], Any] = _private("_C._current_autograd_node")
+_graph_task = _private("_C._current_graph_task_id")
+_private("autograd._engine_run_backward", BACKWARD)
+#: The function through which `backward` and `autograd.grad` enter the engine: its owner and name.
+RUN_BACKWARD = (torch.autograd, "_engine_run_backward")
+
+
+def in_backward() -> bool:
+    return bool(_graph_task() != -1)
+
+
+def sequence_number_of(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def saved_tensor_faults(node: Any) -> Iterator[tuple[str, Tensor | None]]:
+    """Why each of a node's saved tensors cannot be unpacked, with the tensor where torch lets us see it."""
+    for name in dir(node):
+        if not name.startswith("_raw_saved_"):
+            continue
+        try:
+            raw = getattr(node, name)
+        except RuntimeError:  # The node has run, and freed them.
+            continue
+        saved = raw if isinstance(raw, tuple | list) else (raw,)
+        if any(getattr(each, "unpack_hook", None) for each in saved):
+            continue  # Unpacking would run the program's hooks, and such tensors have no version check.
+        try:
+            getattr(node, "saved_tensors" if hasattr(node, "saved_tensors") else name.removeprefix("_raw"))
+        except RuntimeError as error:
+            for each in saved:
+                yield str(error), getattr(each, "data", None)
+
+
+# Frames that mean something
+
+MODULE_CALL: CodeType = _private("nn.Module._call_impl").__code__
+OPTIMIZER_STEP: CodeType = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
+CHECKPOINT_MODULES = ("torch.utils.checkpoint", "torch.distributed._composable.checkpoint_activation")
+COMPILED_REGION_MODULE = "torch._dynamo.eval_frame"
+
+
+def group_store() -> Any:
+    """The key-value store that all ranks share."""
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+# Dynamo
+
+_set_strategy = _private("_C._dynamo.eval_frame.set_code_exec_strategy", COMPILE)
+_Strategy = _private("_C._dynamo.eval_frame._FrameExecStrategy", COMPILE)
+_Action = _private("_C._dynamo.eval_frame._FrameAction", COMPILE)
+COMPILER_MODULE = "torch._dynamo"
+#: Modules that call `torch.compile` to capture a graph, not for speed. Run eagerly, they would lose gradients.
+_GRAPH_CAPTURERS = ("torch._higher_order_ops", "torch.nn.attention", "torch.export", "torch._export", "torch.onnx")
+
+
+def hide_from_compiler(function: Callable[..., Any]) -> None:
+    """Keeps Dynamo from compiling the function, or anything it calls, when it runs between compiled graphs."""
+    if supports(COMPILE):
+        _set_strategy(function.__code__, _Strategy(_Action.SKIP, _Action.SKIP))
+
+
+@dataclass
+class EagerStance:
+    """Makes functions under `torch.compile` run eagerly, in a way that lets them compile again afterwards."""
+
+    on_eager_call: Callable[[], None]
+
+    def __post_init__(self) -> None:
+        self._frames = sys.modules[COMPILED_REGION_MODULE]
+        self._before = self._frames._stance
+        self._choose_before = self._frames._callback_from_stance
+        # Assigned, since `set_stance` refuses to be called from a compiled function such as a training step.
+        self._ours = self._frames._stance = self._frames.DynamoStance("force_eager")
+        self._frames._callback_from_stance = self._choose
+        hide_from_compiler(EagerStance._choose)
+
+    def end(self) -> None:
+        if self._frames._stance is self._ours:
+            self._frames._stance = self._before
+        else:  # The program has set its own, and may yet put ours back.
+            vars(self._ours).update(vars(self._before))
+        self._frames._callback_from_stance = self._choose_before
+
+    def _choose(self, callback: Any) -> Any:
+        if callback and self._frames._stance is self._ours:
+            caller = sys._getframe(1).f_back
+            name = caller.f_globals.get("__name__", "") if caller else ""
+            if torch.compiler.is_exporting() or name.startswith(_GRAPH_CAPTURERS) or _is_export(callback):
+                return callback
+            self.on_eager_call()
+        return self._choose_before(callback)
+
+
+def _is_export(callback: Any) -> bool:
+    return bool(getattr(getattr(callback, "_torchdynamo_orig_backend", None), "_export", False))
+
+
+@contextmanager
+def as_outside_dispatch(mode: Any) -> Iterator[None]:
+    """Inside a mode's handler, brings back autograd and autocast. Torch then insists on a mode being there."""
+    with torch.overrides.enable_reentrant_dispatch():
+        push_mode(mode)
+        try:
+            yield
+        finally:
+            _pop(None)
