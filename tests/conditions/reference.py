@@ -74,6 +74,8 @@ A guard such as `ndim > 1` in `ndim > 1 and t[0, 0] > 0` still comes before what
 sizes, once; a name is one size wherever it stands. Slices work too: `shape[-2:] == 'n n'` |
 | `dtype` | One of the spellings below, bare or in quotes, with or without `torch.` or `np.` |
 
+Quantised and sub-byte types have only torch's name.
+
 | dtype | Also spelt |
 |---|---|
 {dtypes}

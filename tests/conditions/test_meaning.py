@@ -5,7 +5,9 @@ import torch
 
 from tests.conditions.facts import Facts
 from torch_dap.conditions import PRESETS, WORDS, dtypes, parse
+from torch_dap.conditions.condition import of_function
 from torch_dap.conditions.gutter import tensor_condition
+from torch_dap.tensors.summary import dtype_name
 
 # A condition, a word, a value of it that meets the condition, and one that does not.
 CASES = [
@@ -85,6 +87,16 @@ def test_expressions_have_the_tensor_and_torch_at_hand():
 def test_a_many_element_result_says_what_to_add(text):
     with pytest.raises(ValueError, match=r"tensor of 3 elements.*\.any\(\)"):
         parse(text).holds(Facts(t=torch.ones(3)))
+
+
+def test_a_function_of_the_tensor_is_a_condition():
+    condition = of_function(torch.isnan)
+    assert (condition.text, condition.event, condition.needs_values) == ("isnan", "operation", True)
+    assert condition.holds(Facts(t=torch.tensor(torch.nan)))
+    assert not pickle.loads(pickle.dumps(condition)).holds(Facts(t=torch.tensor(1.0)))
+    with pytest.raises(ValueError, match="tensor of 3 elements"):
+        condition.holds(Facts(t=torch.ones(3)))
+    assert of_function(lambda t: True) != of_function(lambda t: False)
 
 
 def test_cheap_words_are_read_first():
@@ -173,8 +185,11 @@ def test_every_name_that_torch_has_for_a_dtype_is_understood():
     for name, value in vars(torch).items():
         if isinstance(value, torch.dtype) and name != "bit":
             assert f"torch.{dtypes.canonical(name)}" == str(value)
-            assert dtypes.canonical(dtypes.short_name(str(value))) == dtypes.canonical(name)
-    assert dtypes.short_name("float32") == "f32"
+
+
+def test_a_dtype_is_shortened_as_a_tensors_row_shows_it():
+    for name in dtypes.NAMES:
+        assert dtypes.short_name(name) == dtype_name(getattr(torch, name))
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,10 @@ SERVER = "import sys; sys.modules['torch'] = None; from torch_dap.cli.main impor
 class Editor:
     def __init__(self, cache):
         self.client = make_test_lsp_client()
+        # lsprotocol takes any action with a command for a bare command.
+        converter = self.client.protocol._converter
+        either = types.Command | types.CodeAction
+        converter.register_structure_hook(either, lambda data, _: converter.structure(data, types.CodeAction))
         self.cache = cache
         self.environment = os.environ | {"XDG_CACHE_HOME": str(cache)}
         self.hints_are_stale = asyncio.Event()

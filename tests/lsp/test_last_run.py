@@ -116,7 +116,7 @@ async def test_break_here_uses_the_editors_command_or_else_says_what_to_type(edi
     break_here, _ = await editor.open(project / "model.py").actions("variance =")
     params = types.ExecuteCommandParams(break_here.command.command, break_here.command.arguments)
     await editor.client.workspace_execute_command_async(params)
-    assert "line 10 with the condition: tensor: new_nan or new_inf" in editor.client.messages[-1].message
+    assert "line 10 with the condition: tensor: nonfinite and op == 'exp'" in editor.client.messages[-1].message
     assert "--break-on 'address == \"2:" in editor.client.messages[-1].message
 
     async with Editor.started(editor.cache, {"clientCommands": ["torchDap.addBreakpoint"]}) as vs_code:

@@ -38,7 +38,7 @@ def _version_of(package: str) -> str | None:
 
 
 def _trial() -> list[str]:
-    from ..engine.guards import TensorBreak, guard
+    from ..guarding import TensorBreak, guard
 
     try:
         with guard("new_nan"):

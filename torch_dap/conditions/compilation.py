@@ -27,7 +27,7 @@ def compile_test(tree: ast.expr) -> Callable[[Any], Any]:
     return compiled
 
 
-def _truth(value: Any) -> bool:
+def truth_of(value: Any) -> bool:
     if hasattr(value, "numel") and hasattr(value, "dtype") and value.numel() != 1:
         raise ValueError(
             f"the condition gave a tensor of {value.numel()} elements, which is neither true nor false; "
@@ -76,7 +76,7 @@ class _Writer:
         if isinstance(node, ast.BoolOp):
             return ast.BoolOp(node.op, [self.test(value) for value in _cheapest_first(node.values)])
         written: ast.expr = self._write(node)
-        return self._call(_truth, written) if words_in(node) & {"t", "torch"} else written
+        return self._call(truth_of, written) if words_in(node) & {"t", "torch"} else written
 
     def _write(self, node: Any) -> Any:
         if isinstance(node, list):

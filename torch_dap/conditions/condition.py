@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from . import analysis
-from .compilation import compile_test
+from .compilation import compile_test, truth_of
 from .errors import ConditionError
 from .resolution import Match, Resolver
 from .source import Source
@@ -31,6 +31,7 @@ class Condition:
     warnings: tuple[str, ...]
     _test: Callable[[Any], Any] = field(repr=False, compare=False)
     _test_of_place: Callable[[Any], Any] = field(repr=False, compare=False)
+    _function: Callable[[Any], object] | None = field(default=None, repr=False)
 
     def holds(self, facts: Any) -> bool:
         """Raises whatever the user's expression raises."""
@@ -44,8 +45,8 @@ class Condition:
             # Its guard may be among the tests left out. If not, `holds` raises the same to the caller.
             return True
 
-    def __reduce__(self) -> tuple[Callable[[str], "Condition"], tuple[str]]:
-        return parse, (self.text,)
+    def __reduce__(self) -> tuple[Callable[[Any], "Condition"], tuple[object]]:
+        return (of_function, (self._function,)) if self._function else (parse, (self.text,))
 
 
 def parse(text: str) -> Condition:
@@ -69,6 +70,23 @@ def parse(text: str) -> Condition:
         warnings=tuple(dict.fromkeys(resolver.warnings)),
         _test=test,
         _test_of_place=compile_test(analysis.by_place_alone(tree)),
+    )
+
+
+def of_function(function: Callable[[Any], object]) -> Condition:
+    """A condition on operations that passes each subject to the user's function."""
+    return Condition(
+        text=getattr(function, "__name__", type(function).__name__),
+        event="operation",
+        words=frozenset({"t"}),
+        needs_values=True,
+        first_step=0,
+        needs_birth=False,
+        name_patterns=(),
+        warnings=(),
+        _test=lambda facts: truth_of(function(facts.t)),
+        _test_of_place=lambda facts: True,
+        _function=function,
     )
 
 

@@ -8,16 +8,15 @@ _SPELLINGS = (
     ("float32", "f32", "float", "fp32", "single"),
     ("float16", "f16", "half", "fp16"),
     ("bfloat16", "bf16"),
-    ("float8_e4m3fn", "f8e4m3fn", "f8_e4m3"),
-    ("float8_e4m3fnuz", "f8e4m3fnuz"),
-    ("float8_e5m2", "f8e5m2", "f8_e5m2"),
-    ("float8_e5m2fnuz", "f8e5m2fnuz"),
-    ("float8_e8m0fnu", "f8e8m0fnu"),
-    ("float4_e2m1fn_x2", "f4e2m1fnx2"),
+    ("float8_e4m3fn", "f8_e4m3fn", "f8_e4m3"),
+    ("float8_e4m3fnuz", "f8_e4m3fnuz"),
+    ("float8_e5m2", "f8_e5m2"),
+    ("float8_e5m2fnuz", "f8_e5m2fnuz"),
+    ("float8_e8m0fnu", "f8_e8m0fnu"),
+    ("float4_e2m1fn_x2", "f4_e2m1fn_x2"),
     ("complex128", "c128", "cdouble"),
     ("complex64", "c64", "cfloat", "csingle"),
     ("complex32", "c32", "chalf"),
-    ("bcomplex32", "bc32"),
     ("int64", "i64", "long", "longlong"),
     ("int32", "i32", "int", "intc"),
     ("int16", "i16", "short"),
@@ -27,15 +26,10 @@ _SPELLINGS = (
     ("uint16", "u16", "ushort"),
     ("uint8", "u8", "ubyte"),
     ("bool", "bool", "bool_"),
-    ("qint32", "qi32"),
-    ("qint8", "qi8"),
-    ("quint8", "qu8"),
-    ("quint4x2", "qu4x2"),
-    ("quint2x4", "qu2x4"),
 )
 _SHORT_NAMES = {names[0]: names[1] for names in _SPELLINGS}
-# Storage-only types, which have one spelling.
-_RARE = re.compile(r"u?int[1-7]|bits\d+(x\d)?")
+# Types with only torch's spelling.
+_RARE = re.compile(r"u?int[1-7]|(bits|qu?int)\d+(x\d)?|bcomplex32")
 _LIBRARY = re.compile(r"^(torch|numpy|np)\.")
 
 NAMES = tuple(_SHORT_NAMES)

@@ -85,7 +85,8 @@ class Sightings(Observer):
         journal = self._journal_for(origin.stack)
         can_link = hit.at and journal.text_of(real_path(hit.at.file), hit.at.line) is not None
         at_file, at_line = (real_path(hit.at.file), hit.at.line) if hit.at and can_link else (None, None)
-        finding = Finding(origin.line, hit.message[:_MAX_MESSAGE], did_harm, origin.address, at_file, at_line)
+        message = hit.message[:_MAX_MESSAGE]
+        finding = Finding(origin.line, message, did_harm, origin.op, origin.address, at_file, at_line)
         journal.add_finding(real_path(origin.file), finding)
 
 

@@ -14,7 +14,6 @@ ADD_BREAKPOINT = "torchDap.addBreakpoint"
 EXPLAIN_BREAKPOINT = "torchDap.explainBreakpoint"
 """The server's stand-in for editors that lack it."""
 
-_BIRTH = "tensor: new_nan or new_inf"
 _IGNORE = "  # torch-dap: ignore"
 
 
@@ -73,8 +72,10 @@ def actions(document: Document, observed: Observed, chosen: types.Range, break_c
         if not chosen.start.line <= row <= chosen.end.line:
             continue
         about = [_diagnostic(document, row, finding)]
-        title = "Break here when a NaN or Inf is computed"
-        where = {"uri": document.uri, "line": row + 1, "condition": _BIRTH, "address": finding.address}
+        title = "Break here when the NaN or Inf appears"
+        # Not `new_nan`, which misses a value that comes from data or from a mask.
+        condition = f"tensor: nonfinite and op == {finding.op!r}"
+        where = {"uri": document.uri, "line": row + 1, "condition": condition, "address": finding.address}
         command = types.Command(title=title, command=break_command, arguments=[where])
         offered.append(types.CodeAction(title, types.CodeActionKind.QuickFix, about, command=command))
         if _can_take_comment(document.lines[row]):

@@ -30,6 +30,7 @@ class Finding:
     line: int
     message: str
     did_harm: bool
+    op: str
     address: str | None
     at_file: str | None
     at_line: int | None
