@@ -89,7 +89,7 @@ class Delivery:
 
 
 def _frame_of(place: Place | None, state: ThreadState) -> tuple[FrameType | None, int | None]:
-    for top, thread in ((sys._getframe(), None), (state.backward_frame, state.ident)):
+    for top, thread in ((sys._getframe(1), None), (state.backward_frame, state.ident)):
         for frame in program_frames(top):
             if place_of(frame) == place:
                 return frame, thread

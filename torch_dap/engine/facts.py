@@ -2,6 +2,7 @@
 
 import math
 import reprlib
+import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +12,7 @@ from torch import Tensor
 from ..tensors.caching import once
 from ..tensors.statistics import Statistics
 from ..tensors.summary import brief
-from ..tensors.values import readable
+from ..tensors.values import readable, stored
 from .hits import Operand
 from .op_table import Role
 from .stacks import Place
@@ -76,7 +77,8 @@ class SubjectFacts(TensorFacts):
     """One tensor that an operation returned or wrote."""
 
     def __init__(self, operation: "Operation", output: "Output | None", slot: int) -> None:
-        self.operation = operation
+        # The operation holds its subjects. A cycle would keep their tensors alive until the next collection.
+        self.operation: Operation = weakref.proxy(operation)
         self.output = output
         self.slot = slot
         self.t = output and output.tensor
@@ -103,7 +105,9 @@ class SubjectFacts(TensorFacts):
     def param(self) -> str | None:  # type: ignore[override]
         if not isinstance(self.t, torch.nn.Parameter):
             return None
-        return self.operation.runtime.modules.names_by_id([self.t]).get(id(self.t))
+        # Before its first update a parameter may belong to a half-built model, whose names are not final.
+        wanted = [self.t] if self.operation.phase == "optimizer" else []
+        return self.operation.runtime.modules.names_by_id(wanted).get(id(self.t))
 
     @once
     def has_values(self) -> bool:  # type: ignore[override]
@@ -113,9 +117,9 @@ class SubjectFacts(TensorFacts):
             return False
         if info.name.startswith("resize") or (info.name == "set" and self.t.dtype is torch.uint8):
             return False
-        if self.operation.runtime.ledger.presumed_of(self.t) and (info.role is not Role.ARITHMETIC or info.writes_some):
-            return False
-        return self.statistics.has_values
+        if info.role is Role.ARITHMETIC and not info.writes_some:
+            return (type(self.t) is Tensor and not self.t.is_meta) or self.statistics.has_values
+        return not self.operation.runtime.ledger.presumed_of(self.t) and stored(self.t) is not None
 
 
 class ParameterFacts(TensorFacts):

@@ -63,13 +63,14 @@ class HarmHits:
         return offers
 
     def _tell_observers(self, injury: Injury, stack: Stack) -> None:
-        plan = self._engine.plan
         if self._told_in_step[0] != self._engine.step:
             self._told_in_step = (self._engine.step, set())
-        key = self._key(injury, plan.scope, stack) if plan.observers else None
-        if key is not None and key not in self._told_in_step[1]:
-            self._told_in_step[1].add(key)
-            self._engine.tell(plan.observers, "harm", self._hit("harm", injury, plan.scope, stack))
+        for observer in self._engine.observers:
+            scope = observer.scope or self._engine.scope
+            key = None if observer.first_pass_only else self._key(injury, scope, stack)
+            if key is not None and (id(observer), key) not in self._told_in_step[1]:
+                self._told_in_step[1].add((id(observer), key))
+                self._engine.tell([observer], "harm", self._hit("harm", injury, scope, stack))
 
     @staticmethod
     def _key(injury: Injury, scope: Scope, stack: Stack) -> object:
@@ -99,7 +100,7 @@ class HarmHits:
             details = reports.outside_lines(trail.birth)
         what = f"{reports.kind_name(injury.kind)} {injury.what}"
         hit = self._runtime.delivery.hit(condition, what, details, scope.blame(stack), origin, injury.tensor)
-        hit.received = is_received
+        hit.received, hit.param = is_received, injury.param
         if self._engine.check == "step":
             hit.rerun_steps = f"{step}:{step + 1}"
         if injury.operation is not None:

@@ -71,6 +71,8 @@ class Hit:
     frame_thread: int | None = field(default=None, repr=False)
     #: The tensor that the counts describe.
     subject: Any = field(default=None, repr=False)
+    #: For harm to a parameter, its gradient or its state, its name.
+    param: str | None = field(default=None, repr=False)
     #: The live operands of what is happening at `at`.
     inputs: tuple[Operand, ...] = field(default=(), repr=False)
     outputs: tuple[Operand, ...] = field(default=(), repr=False)

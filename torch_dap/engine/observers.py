@@ -8,18 +8,22 @@ from .hits import Hit
 if TYPE_CHECKING:
     from .facts import ParameterFacts
     from .operation import Operation
+    from .scope import Scope
 
 
 class Observer:
     """Override what you need. Calls come from any of the program's threads, with the engine muted.
 
-    They are limited to the engine's scope. Keep no tensor, and no `Operation`, past the call.
+    They are limited to the scope. Keep no tensor, and no `Operation`, past the call.
     An observer that raises is reported and removed.
     """
 
     #: True asks only for forward operations at a call stack not seen before. Such an observer costs next to
     #: nothing, and gets no calls unless something else makes the engine watch.
     first_pass_only = False
+
+    #: Replaces the engine's scope.
+    scope: "Scope | None" = None
 
     def wants_step(self, step: int) -> bool:
         """False lets the engine leave this observer, and perhaps the dispatch mode, out of that step."""

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from . import reports, source
 from .facts import SubjectFacts
 from .hits import Hit
+from .observers import Observer
 from .op_table import tensors_in
 from .operation import Operation
 from .scans import kinds_of_each
@@ -47,10 +48,10 @@ class OperationHits:
         wants_births = plan.observers or plan.births or any(_speaks_of_births(t) for t in plan.each_operation)
         if is_birth and wants_births and operation.forward_op:
             self._wait_for_node(operation)
-        if plan.observers and is_in_scope(operation, plan.scope):
-            self._engine.tell(plan.observers, "operation", operation)
-            if is_birth and operation.is_judged:
-                self._engine.tell(plan.observers, "birth", operation)
+        observers = self._observers_of(operation)
+        self._engine.tell(observers, "operation", operation)
+        if is_birth and operation.is_judged:
+            self._engine.tell(observers, "birth", operation)
 
     def try_triggers(self, operation: Operation) -> None:
         plan = self._engine.plan
@@ -74,14 +75,17 @@ class OperationHits:
                 output.new &= kept
             operation.is_judged = True
             if any(output.new for output in operation.outputs):
-                if is_in_scope(operation, plan.scope):
-                    self._engine.tell(plan.observers, "birth", operation)
+                self._engine.tell(self._observers_of(operation), "birth", operation)
                 triggers = [t for t in plan.births + plan.each_operation if _speaks_of_births(t)]
                 self._try(operation, triggers, in_handler=False)
 
     def abandon(self, state: ThreadState) -> None:
         if state in self._waiting:
             self._waiting.pop(state)[1].remove()
+
+    def _observers_of(self, operation: Operation) -> list[Observer]:
+        plan = self._engine.plan
+        return [observer for observer in plan.observers if is_in_scope(operation, observer.scope or plan.scope)]
 
     def _wait_for_node(self, operation: Operation) -> None:
         state, node = operation.state, operation.node

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from ..tensors.torch_internals import OPTIMIZER_STEP, hide_from_compiler
+from ..tensors.torch_internals import OPTIMIZER_STEP, hide_from_compiler, leave_compiled_step
 from .patches import Patches
 from .threads import ThreadState
 
@@ -38,8 +38,11 @@ class OptimizerHooks:
             self._runtime.engine.clock.optimizer_stepped(optimizer)
 
     def _before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if torch.compiler.is_compiling():
+            leave_compiled_step(optimizer)
+            return
         runtime = self._runtime
-        if torch.compiler.is_compiling() or not runtime.sees_program():
+        if not runtime.sees_program():
             return
         plan, state = runtime.engine.plan, runtime.threads.current()
         state.in_optimizer = True
@@ -54,8 +57,10 @@ class OptimizerHooks:
                 self._copies[id(optimizer)] = runtime.parameter_hits.before_update(_parameters(optimizer))
 
     def _after(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if torch.compiler.is_compiling():
+            return
         runtime = self._runtime
-        if torch.compiler.is_compiling() or not runtime.sees_program() or not _is_outermost(sys._getframe(1)):
+        if not runtime.sees_program() or not _is_outermost(sys._getframe(1)):
             return
         state = runtime.threads.current()
         state.in_optimizer = False

@@ -9,6 +9,7 @@ from torch.nn import Parameter
 from ..tensors.values import readable
 from . import reports
 from .facts import GradientFacts, ParameterFacts, UpdateFacts, operand_of
+from .scope import Scope
 from .threads import ThreadState
 from .triggers import Trigger
 
@@ -86,16 +87,15 @@ class ParameterHits:
         self, event: str, subjects: Sequence[ParameterFacts], triggers: Sequence[Trigger], state: ThreadState
     ) -> None:
         plan, delivery = self._engine.plan, self._runtime.delivery
-        if plan.observers:
-            self._engine.tell(plan.observers, event, [s for s in subjects if plan.scope.allows_module(s.module)])
+        for observer in plan.observers:
+            self._engine.tell([observer], event, _in_scope(subjects, observer.scope or plan.scope))
         offers = []
         stack = self._runtime.stack_here()
         for trigger in filter(state.is_subject_to, triggers):
             scope = plan.scope_of(trigger)
             if trigger.line and not self._runtime.gutter.covers(trigger, stack):
                 continue
-            in_scope = (each for each in subjects if not scope.settings.modules or scope.allows_module(each.module))
-            met = [subject for subject in in_scope if delivery.holds(trigger.condition, subject)]
+            met = [subject for subject in _in_scope(subjects, scope) if delivery.holds(trigger.condition, subject)]
             if not met:
                 continue
             first, more = met[0], f" and {len(met) - 1} more" if len(met) > 1 else ""
@@ -111,6 +111,10 @@ class ParameterHits:
     @staticmethod
     def _row(trigger: Trigger, subject: ParameterFacts) -> str:
         return f"{reports.readings(trigger.condition, subject)}  {operand_of('', subject.t).summary}"
+
+
+def _in_scope(subjects: Sequence[ParameterFacts], scope: Scope) -> Sequence[ParameterFacts]:
+    return [each for each in subjects if scope.allows_module(each.module)] if scope.settings.modules else subjects
 
 
 def _name(subject: ParameterFacts) -> str:

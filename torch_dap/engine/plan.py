@@ -41,7 +41,7 @@ class Plan:
         births = tuple(t for t in of("operation") if t.condition is not None and t.condition.needs_birth)
         each_operation = tuple(trigger for trigger in of("operation") if trigger not in births)
         thorough = [observer for observer in observers if not observer.first_pass_only]
-        watching = tuple(observer for observer in thorough if scope.allows_step(step) and observer.wants_step(step))
+        watching = tuple(each for each in thorough if (each.scope or scope).allows_step(step) and each.wants_step(step))
         inspects_all = bool(each_operation or watching or of("write"))
         on_operations = any(trigger.event in ("operation", "harm", "write") for trigger in triggers)
         return cls(

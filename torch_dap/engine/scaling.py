@@ -1,8 +1,7 @@
 """What GradScaler is doing: the scale, and the steps that it skips."""
 
 import sys
-import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -20,18 +19,17 @@ _SHARDED = "torch.distributed.fsdp.sharded_grad_scaler"
 class Scaling:
     def __init__(self, runtime: "Runtime") -> None:
         self._runtime = runtime
-        self._scaler: Callable[[], Any] = lambda: None
+        self._scaler: Any = None
         self._unscaled: Tensor | None = None
         self._skips_in_a_row = 0
 
     @property
     def is_on(self) -> bool:
         """From `scale(loss)` until `update()`."""
-        return self._scaler() is not None
+        return self._scaler is not None
 
     def scale(self) -> float:
-        scaler = self._scaler()
-        return 1.0 if scaler is None else float(scaler.get_scale())
+        return float(self._scaler.get_scale()) if self.is_on else 1.0
 
     def unscaled(self, losses: Sequence[Tensor]) -> Sequence[Tensor]:
         """With no trails to tell a scaled overflow from a bad loss, the loss from before the scaling is judged."""
@@ -55,7 +53,7 @@ class Scaling:
         patches.on_undo(self._forget)
 
     def _forget(self) -> None:
-        self._scaler, self._unscaled, self._skips_in_a_row = lambda: None, None, 0
+        self._scaler, self._unscaled, self._skips_in_a_row = None, None, 0
 
     def _sees(self, scaler: Any) -> bool:
         return not torch.compiler.is_compiling() and scaler.is_enabled() and self._runtime.sees_program()
@@ -64,7 +62,7 @@ class Scaling:
         def scale(scaler: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
             if not self._sees(scaler):
                 return original(scaler, outputs, *args, **kwargs)
-            self._scaler = weakref.ref(scaler)
+            self._scaler = scaler
             if isinstance(outputs, Tensor) and outputs.numel() == 1 and not self._runtime.is_watching:
                 with self._runtime.shield():
                     self._unscaled = outputs.detach()
@@ -90,7 +88,7 @@ class Scaling:
         runtime = self._runtime
 
         def update(scaler: Any, *args: Any, **kwargs: Any) -> Any:
-            self._scaler = lambda: None
+            self._scaler = None
             if not (self._sees(scaler) and runtime.engine.plan.wants_harm):
                 return original(scaler, *args, **kwargs)
             with runtime.shield():

@@ -37,8 +37,11 @@ class Unseen:
         self._modes = internals.pop_modes()
         self._no_functions = internals.without_torch_function()
         self._no_functions.__enter__()
+        self._lazy_values = internals.with_lazy_values()
+        self._lazy_values.__enter__()
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> bool:
+        self._lazy_values.__exit__(None, None, None)
         self._no_functions.__exit__(None, None, None)
         for mode in self._modes:
             internals.push_mode(mode)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from types import CodeType, FrameType
 from typing import Any
 
+from torch.autograd.function import FunctionCtx
 from torch.nn import Module
 
 from ..tensors import torch_internals as internals
@@ -131,7 +132,7 @@ def forward_of(node: Any, threads: Iterable[ForwardSites]) -> tuple[Site, str] |
     found = [made for ring in threads for each in numbers if (made := ring.get(each))]
     if not found:
         return None
-    if hasattr(node, "saved_tensors"):
+    if isinstance(node, FunctionCtx):
         return _call_of_function(found[0][0]), name.removesuffix("Backward")
     # Each thread numbers its own nodes, so several may have this number.
     squeezed = name.lower().removeprefix("native")

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import reduce
+from functools import cache, reduce
 from types import CodeType
 from typing import Any
 
@@ -54,6 +54,10 @@ _include_key = _private("_C._dispatch_tls_set_dispatch_key_included")
 _DispatchKey = _private("_C.DispatchKey")
 without_torch_function = _private("_C.DisableTorchFunction")
 with_torch_function = _private("_C._EnableTorchFunction")
+_excluded_keys = _private("_C._dispatch_tls_local_exclude_set")
+_included_keys = _private("_C._dispatch_tls_local_include_set")
+_force_keys = _private("_C._ForceDispatchKeyGuard")
+_KeySet = _private("_C.DispatchKeySet")
 _OpOverload = _private("_ops.OpOverload")
 
 
@@ -93,6 +97,20 @@ def restore_dispatch_to_modes() -> None:
     if mode_count() and not _key_is_included(_DispatchKey.Python):
         _include_key(_DispatchKey.Python, True)
         _include_key(_DispatchKey.PythonTLSSnapshot, True)
+
+
+def with_lazy_values() -> Any:
+    """A context in which conjugate, negative and all-zero tensors mean what they should.
+
+    Inside a mode's handler torch stops resolving them, so the first two read wrongly and the third, which has no
+    memory, crashes the process.
+    """
+    return _force_keys(_included_keys(), _excluded_keys() - _lazy_keys())
+
+
+@cache
+def _lazy_keys() -> Any:
+    return _KeySet(_DispatchKey.Conjugate) | _KeySet(_DispatchKey.Negative) | _KeySet(_DispatchKey.ZeroTensor)
 
 
 def schema_of(function: Any) -> Any:
@@ -154,7 +172,7 @@ def saved_tensor_faults(node: Any) -> Iterator[tuple[str, Tensor | None]]:
         if any(getattr(each, "unpack_hook", None) for each in saved):
             continue  # Unpacking would run the program's hooks, and such tensors have no version check.
         try:
-            getattr(node, "saved_tensors" if hasattr(node, "saved_tensors") else name.removeprefix("_raw"))
+            getattr(node, "saved_tensors" if name == "_raw_saved_tensors" else name.removeprefix("_raw"))
         except RuntimeError as error:
             for each in saved:
                 yield str(error), getattr(each, "data", None)
@@ -187,6 +205,15 @@ def hide_from_compiler(function: Callable[..., Any]) -> None:
     """Keeps Dynamo from compiling the function, or anything it calls, when it runs between compiled graphs."""
     if supports(COMPILE):
         _set_strategy(function.__code__, _Strategy(_Action.SKIP, _Action.SKIP))
+
+
+def leave_compiled_step(optimizer: object) -> None:
+    """Called while Dynamo traces a step's hooks, makes them run for real.
+
+    Torch's own optimizers break the graph anyway. Any other may be under `fullgraph=True`, and is left alone.
+    """
+    if type(optimizer).__module__.startswith("torch.optim."):
+        torch._dynamo.graph_break()
 
 
 @dataclass

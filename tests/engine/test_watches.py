@@ -1,0 +1,161 @@
+import itertools
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+from tests.support.programs import watching
+from torch_dap.engine.core import get_engine
+from torch_dap.engine.regions import Region
+
+
+@st.composite
+def views(draw):
+    shape = draw(st.lists(st.integers(0, 5), max_size=3))
+    strides = [draw(st.integers(0, 12)) for _ in shape]
+    dtype = draw(st.sampled_from([torch.uint8, torch.float16, torch.float32, torch.float64]))
+    return torch.empty(256, dtype=dtype).as_strided(shape, strides, draw(st.integers(0, 30)))
+
+
+def bytes_of(view):
+    indices = itertools.product(*map(range, view.shape))
+    elements = {
+        view.storage_offset() + sum(i * s for i, s in zip(index, view.stride(), strict=True)) for index in indices
+    }
+    return {element * view.element_size() + byte for element in elements for byte in range(view.element_size())}
+
+
+@settings(derandomize=True, max_examples=1500, deadline=None)
+@given(views(), views())
+def test_the_overlap_of_views_agrees_with_brute_force(one, other):
+    assert Region.of(one).overlaps(Region.of(other)) == bool(bytes_of(one) & bytes_of(other))
+
+
+@settings(derandomize=True, max_examples=500, deadline=None)
+@given(views(), st.integers(1, 40))
+def test_a_view_fills_a_storage_when_it_reaches_every_byte(view, size):
+    assert Region.of(view).fills(size) == (bytes_of(view) >= set(range(size))) or max(bytes_of(view)) >= size
+
+
+def test_the_overlap_of_huge_interleaved_views_is_decided():
+    table = torch.empty(100_000, 100_000, device="meta")
+    assert not Region.of(table[:, ::2]).overlaps(Region.of(table[:, 1::2]))
+    assert Region.of(table[:, 7]).overlaps(Region.of(table.t()[:, 99_999]))
+
+
+def watch(seen, target, condition=None):
+    get_engine().add(seen.trigger(condition, target=target))
+    get_engine().sync_thread()
+
+
+WRITES = {
+    "itself": (lambda x: x[1].add_(1), True),
+    "its base": (lambda x: x.mul_(2), True),
+    "a crossing view": (lambda x: x.t()[2].zero_(), True),
+    ".data": (lambda x: x.data[1, 0].fill_(5), True),
+    "out=": (lambda x: torch.add(torch.ones(3), 1, out=x[1]), True),
+    "another dtype": (lambda x: x.view(torch.int32)[1].zero_(), True),
+    "foreach": (lambda x: torch._foreach_add_([torch.ones(1), x], 1), True),
+    "an index that chooses it": (lambda x: x.index_fill_(0, torch.tensor([1]), 7), True),
+    "the same values": (lambda x: x.copy_(x.clone()), True),
+    "another row": (lambda x: x[0].add_(1), False),
+    "the rows around it": (lambda x: x[::2].zero_(), False),
+    "an index that chooses others": (lambda x: x.index_put_((torch.tensor([0, 2]),), torch.tensor(7.0)), False),
+    "a copy": (lambda x: x.clone().zero_(), False),
+    "its strides": (lambda x: x.t_(), False),
+}
+
+
+@pytest.mark.parametrize(("write", "stops"), WRITES.values(), ids=WRITES)
+def test_a_watch_on_a_slice_stops_for_writes_to_its_elements(write, stops):
+    x = torch.ones(3, 3)
+    with watching() as seen:
+        watch(seen, get_engine().target_of(x[1], "x[1]"))
+        write(x)
+    assert len(seen.hits) == stops
+
+
+def test_a_write_shows_before_and_after_and_obeys_its_condition():
+    x = torch.ones(2)
+    with watching() as seen:
+        watch(seen, get_engine().target_of(x, "x"), "max > 3")
+        x.mul_(2)
+        x.mul_(2)
+    (hit,) = seen.hits
+    assert (hit.origin.op, hit.inputs[0].value.tolist(), hit.outputs[0].summary) == ("mul", [2, 2], "f32[2] all 4")
+
+
+@pytest.mark.parametrize("options", [{"foreach": False}, {"foreach": True}, {"fused": True}])
+def test_a_watch_catches_every_kind_of_optimizer(options):
+    model = nn.Linear(2, 2)
+    optimizer = torch.optim.Adam(model.parameters(), **options)
+    with watching() as seen:
+        watch(seen, get_engine().target_of(model.bias, "bias"))
+        model(torch.ones(2)).sum().backward()
+        assert not seen.hits
+        optimizer.step()
+    assert [hit.origin.phase for hit in seen.hits] == ["optimizer"]
+
+
+@pytest.mark.parametrize(
+    "replace",
+    [
+        lambda model: setattr(model.weight, "data", torch.zeros(2, 2)),
+        lambda model: model.double(),
+        lambda model: model.load_state_dict(nn.Linear(2, 2).state_dict(), assign=True),
+    ],
+)
+def test_a_replacement_is_reported_and_followed(replace):
+    model = nn.Linear(2, 2)
+    with watching() as seen:
+        watch(seen, get_engine().target_of(model.weight, "weight"))
+        replace(model)
+        model.weight.data.add_(1)
+    assert [hit.headline.split()[2] for hit in seen.hits] == ["replaced,", "written"]
+
+
+def test_a_watch_on_a_gradient_sees_it_set_and_accumulated():
+    model = nn.Linear(2, 1)
+    with watching() as seen:
+        watch(seen, get_engine().grad_target_of(model.bias, "bias.grad"))
+        for _ in range(2):
+            model(torch.ones(2)).backward()
+        model.zero_grad()
+        model(torch.ones(2)).backward()
+    assert [hit.headline.split()[2] for hit in seen.hits] == ["set,", "written", "set,"]
+
+
+def test_a_watch_on_a_module_covers_its_buffers():
+    model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
+    with watching() as seen:
+        watch(seen, get_engine().target_of(model[1], "norm"), "dtype == 'float32'")
+        model.eval()(torch.randn(3, 2))
+        assert not seen.hits
+        model.train()(torch.randn(3, 2))
+    assert [hit.headline.split()[0] for hit in seen.hits] == ["norm.running_mean"]
+
+
+def test_a_lasting_name_binds_to_the_same_parameter_of_a_new_model():
+    def build():
+        return nn.Sequential(nn.Linear(2, 7), nn.Linear(7, 1))
+
+    with watching():
+        old = build()
+        name = get_engine().target_of(old[1].weight, "w").lasting_name
+        del old
+    with watching() as seen, torch.no_grad():
+        watch(seen, get_engine().target_named(name))
+        other, model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 1)), build()
+        for each in (other, model):
+            each(torch.ones(2))
+            each[0].weight.zero_()
+            each[1].weight.zero_()
+    assert [hit.outputs[0].summary for hit in seen.hits] == ["f32[1,7] all 0"]
+
+
+@pytest.mark.parametrize("value", [3, torch.empty(2, device="meta"), nn.ReLU()])
+def test_what_cannot_be_watched_is_refused(value):
+    with watching(), pytest.raises(ValueError, match="thing"):
+        get_engine().target_of(value, "thing")
