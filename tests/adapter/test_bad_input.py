@@ -170,8 +170,9 @@ def test_every_request_is_answered_and_the_session_goes_on():
             attempts += [sample(shape, number, text) for number in numbers for text in ("", "é\0(")]
             for arguments in attempts:
                 try:
-                    client.connection.wait_for_response(client.send(command, **arguments), timeout=30)
-                except AssertionError as error:
+                    client.connection.wait_for_response(client.send(command, **arguments))
+                    client.request("threads")
+                except (AssertionError, Refused) as error:
                     raise AssertionError(f"{command} {arguments}") from error
         assert stop.console("number") == "0"
         # debugpy's answers to nonsense are its own affair.

@@ -100,6 +100,7 @@ def test_the_program_sees_what_it_sees_under_debugpy(tmp_path):
         with Client(command) as client:
             client.launch(program, args=[str(tmp_path / "seen.json")])
             assert client.wait_for_exit() == 0
+            client.vanish()  # debugpy waits for its input to end.
         seen.append(json.loads((tmp_path / "seen.json").read_text()))
         capabilities.append({name for name, value in client.capabilities.items() if value})
     assert seen[0] == seen[1]

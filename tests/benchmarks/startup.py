@@ -19,7 +19,9 @@ def seconds_to_first_line(command, program):
     with Client(command) as client:
         client.launch(program, breakpoints=["first"], filters=["uncaught", "harm"])
         client.wait_for_stop()
-        return time.perf_counter() - began
+        seconds = time.perf_counter() - began
+        client.vanish()  # debugpy waits for its input to end.
+    return seconds
 
 
 def main(rounds):

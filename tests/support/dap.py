@@ -32,9 +32,13 @@ MARK = "TORCH_DAP_TEST_SESSION"
 
 
 def line_of(path, tag):
-    lines = Path(path).read_text("utf-8-sig").splitlines()
-    (number,) = (number for number, line in enumerate(lines, 1) if re.search(rf"#.*@{re.escape(tag)}(\s|$)", line))
+    (number,) = _lines_tagged(path, tag)
     return number
+
+
+def _lines_tagged(path, tag):
+    lines = Path(path).read_text("utf-8-sig").splitlines()
+    return [number for number, line in enumerate(lines, 1) if re.search(rf"#.*@{re.escape(tag)}(\s|$)", line)]
 
 
 class Client:
@@ -268,7 +272,7 @@ class Stop:
         return self.frames[0]["line"]
 
     def is_at(self, tag):
-        return self.line == line_of(self.frames[0]["source"]["path"], tag)
+        return self.line in _lines_tagged(self.frames[0]["source"]["path"], tag)
 
     def evaluate(self, expression, context="repl"):
         return self.client.request("evaluate", expression=expression, frameId=self.frame_id, context=context)

@@ -2,11 +2,12 @@
 
 import itertools
 import json
+import os
 import threading
 
 from tests.support.dap_schema import violations
 
-PATIENCE = 120
+PATIENCE = float(os.environ.get("TORCH_DAP_TEST_PATIENCE", "120"))
 
 
 class Refused(Exception):

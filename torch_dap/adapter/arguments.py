@@ -88,6 +88,8 @@ def _fit(value: Any, shape: Shape, place: str) -> Any:
     wanted: Any = shape if isinstance(shape, type) else type(shape)
     if value.__class__ != wanted:
         raise RequestError(f"{place} must be {_NAMES[wanted]}.")
+    if wanted is str and place.endswith(".path") and "\0" in value:
+        raise RequestError(f"{place} holds a null character.")
     if isinstance(shape, list):
         return [_fit(item, shape[0], f"{place}[{index}]") for index, item in enumerate(value)]
     if isinstance(shape, dict):

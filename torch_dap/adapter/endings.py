@@ -16,11 +16,13 @@ async def disconnect(session: Session, arguments: Json) -> Json:
 
 
 async def terminate(session: Session, arguments: Json) -> Json:
-    if not _is_attached(session):
-        return await session.upstream.request("terminate", arguments)
-    await session.end_upstream({"terminateDebuggee": False})
-    session.announce_end()
-    return {}
+    if _is_attached(session):
+        await session.end_upstream({"terminateDebuggee": False})
+        session.announce_end()
+        return {}
+    if session.family is not None and not (session.is_child or session.family.interrupts_on_terminate):
+        session.family.kill_children()
+    return await session.upstream.request("terminate", arguments)
 
 
 def _is_attached(session: Session) -> bool:

@@ -13,6 +13,7 @@ from . import upstreams
 from .agent_link import AgentLink
 from .framing import FramingError, Json
 from .peer import Peer, RequestError
+from .process_tree import kill_descendants
 from .session import Session
 from .transports import EDITOR, LOOPBACK, stream_peer
 
@@ -30,11 +31,21 @@ def on_child(session: Session, configuration: Json) -> None:
     session.family.root.spawn(session.family.offer(session, configuration))
 
 
+def on_process(session: Session, body: Json) -> None:
+    # Under noDebug there is no agent to tell it.
+    if session.family is not None and session.family.program is None:
+        session.family.program = body.get("systemProcessId")
+    session.client.event("process", body)
+
+
 class Family:
     def __init__(self, root: Session, settings: Json, launched: bool) -> None:
         self.root = root
         self.launched = launched
         self.agent_settings = settings
+        self.interrupts_on_terminate = False
+        #: The root's process id, once it is known.
+        self.program: int | None = None
         self._token = secrets.token_hex(16)
         self._listener: asyncio.Task[asyncio.Server] | None = None
         self._waiting: dict[int, tuple[Json, asyncio.Event]] = {}
@@ -64,6 +75,10 @@ class Family:
         claimed.set()
         address: Json = configuration["connect"]
         return address
+
+    def kill_children(self) -> None:
+        if self.launched and self.program is not None:
+            kill_descendants(self.program, str(upstreams.debugpy_folder() / "launcher"))
 
     async def close(self) -> None:
         if self._listener is not None:
@@ -122,12 +137,12 @@ class Family:
 
     async def _configure_for_running(self, peer: Peer) -> None:
         async def configure() -> None:
-            if self.launched:
+            if self.launched and self.program is not None:
                 agent = AgentLink()
-                # Without the agent it still runs; it only might outlive a debugpy that is killed.
+                # Without the agent it still runs; it only might outlive a launch that is killed.
                 with contextlib.suppress(RequestError):
                     await agent.load(peer)
-                    await agent.call("tether.end_with_debugger")
+                    await agent.call("tether.tie", program=self.program)
             with contextlib.suppress(RequestError):
                 await peer.request("configurationDone", {})
 

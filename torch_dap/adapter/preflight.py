@@ -23,30 +23,28 @@ def check_program(arguments: Json) -> None:
         raise RequestError(f'The program {os.path.abspath(path)} does not exist: check "program".')
 
 
-async def try_interpreter(arguments: Json) -> str | None:
-    """Why the interpreter cannot be used, or None."""
+async def check_interpreter(arguments: Json) -> None:
     python = arguments.get("python") or arguments.get("pythonPath")
     if isinstance(python, list) and len(python) == 1:
         python = python[0]
     # A longer list is a wrapper, which may do anything.
     if not isinstance(python, str) or python == sys.executable or _runs_elsewhere(arguments):
-        return None
+        return
     in_terminal = arguments.get("console", "internalConsole") != "internalConsole"
     if in_terminal and not os.path.dirname(python):
-        return None  # The terminal's PATH is not ours.
+        return  # The terminal's PATH is not ours.
     folder = arguments.get("cwd")
     try:
         words = (await _probe(python, folder if isinstance(folder, str) and folder else None)).split()[-3:]
     except TimeoutError:
-        return None  # It may only be slow; debugpy has its own timeout.
+        return  # It may only be slow; debugpy has its own timeout.
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or error
-        return f'The interpreter {python} cannot be started ({reason}): check "python".'
+        raise RequestError(f'The interpreter {python} cannot be started ({reason}): check "python".') from None
     if len(words) != 3 or words[0] != "python" or not (words[1] + words[2]).isdecimal():
-        return f'{python} is not a working Python interpreter: check "python".'
+        raise RequestError(f'{python} is not a working Python interpreter: check "python".')
     if (int(words[1]), int(words[2])) < _OLDEST_FOR_DEBUGPY:
-        return f"{python} is Python {words[1]}.{words[2]}, which is too old: torch-dap needs 3.11 or later."
-    return None
+        raise RequestError(f"{python} is Python {words[1]}.{words[2]}, which is too old: torch-dap needs 3.11.")
 
 
 def _runs_elsewhere(arguments: Json) -> bool:

@@ -29,6 +29,7 @@ ROUTES = Routes(
         "stopped": stops.on_stopped,
         "continued": stops.on_continued,
         "output": stops.on_output,
+        "process": family.on_process,
         "debugpyAttach": family.on_child,
     },
 )

@@ -94,6 +94,8 @@ class Session:
 
     async def end_upstream(self, arguments: Json | None = None) -> None:
         if self._upstream is not None:
+            if self.family is not None and not (self.is_child or self._upstream.ending):
+                self.family.kill_children()
             await self._upstream.end(arguments or {})
 
     def announce_end(self, body: Json | None = None) -> None:

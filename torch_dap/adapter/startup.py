@@ -34,12 +34,10 @@ async def launch(session: Session, arguments: Json) -> Json:
             answer = await _pass_through(session, "launch", {**arguments, "trace": folder})
         else:
             preflight.check_program(arguments)
-            upstream, refusal = await asyncio.gather(upstreams.start_debugpy(), preflight.try_interpreter(arguments))
-            if refusal is not None:
-                await upstream.end({})
-                raise RequestError(refusal)
+            await preflight.check_interpreter(arguments)
+            session.connect(await upstreams.start_debugpy())
             session.family = Family(session, settings, launched=True)
-            session.connect(upstream)
+            session.family.interrupts_on_terminate = arguments.get("onTerminate") == "KeyboardInterrupt"
             answer = await _start_debugging(session, "launch", arguments)
     return await answer
 
@@ -142,7 +140,7 @@ async def _start_agent(session: Session) -> None:
     try:
         await session.agent.load(session.upstream)
         started = await session.agent.call(
-            "lifecycle.start", settings=family.agent_settings, launched=family.launched, is_child=session.is_child
+            "lifecycle.start", settings=family.agent_settings, launched=family.launched, program=family.program
         )
     except RequestError as error:
         session.agent.switch_off(str(error))
@@ -153,5 +151,6 @@ async def _start_agent(session: Session) -> None:
     if not session.is_child:
         # With its paths made absolute, for children that work in another folder.
         family.agent_settings = started["settings"]
+        family.program = started["pid"]
     for notice in started["notices"]:
         session.client.tell(notice)

@@ -6,6 +6,7 @@ import importlib.util
 import os
 import sys
 from pathlib import Path
+from typing import Any
 
 from .framing import Json
 from .peer import Peer, RequestError
@@ -50,18 +51,25 @@ class Upstream:
             await self._process.wait()
 
 
-async def start_debugpy() -> Upstream:
+def debugpy_folder() -> Path:
     spec = importlib.util.find_spec("debugpy")
     if spec is None or spec.origin is None:
         raise RequestError(f"debugpy is not installed for {sys.executable}: reinstall torch-dap.")
+    return Path(spec.origin).parent
+
+
+async def start_debugpy() -> Upstream:
     # Run as a folder, it finds its own package, so the program inherits no change to PYTHONPATH.
-    return await _start("debugpy", [str(Path(spec.origin).parent / "adapter")], dict(os.environ))
+    folder = str(debugpy_folder() / "adapter")
+    # It logs every failed request there, and would block on an editor that does not read.
+    return await _start("debugpy", [folder], stderr=asyncio.subprocess.DEVNULL)
 
 
 async def start_replay() -> Upstream:
     home = str(Path(__file__).parents[2])
     search_path = os.pathsep.join(filter(None, [home, os.environ.get("PYTHONPATH")]))
-    return await _start("the replay", ["-P", "-m", "torch_dap.cli.replay"], {**os.environ, "PYTHONPATH": search_path})
+    environment = {**os.environ, "PYTHONPATH": search_path}
+    return await _start("the replay", ["-P", "-m", "torch_dap.cli.replay"], env=environment)
 
 
 async def dial(host: str, port: int) -> Upstream:
@@ -73,15 +81,15 @@ async def dial(host: str, port: int) -> Upstream:
     return Upstream(stream_peer("debugpy", reader, writer, _LIMIT))
 
 
-async def _start(name: str, arguments: list[str], environment: dict[str, str]) -> Upstream:
+async def _start(name: str, arguments: list[str], **options: Any) -> Upstream:
     process = await asyncio.create_subprocess_exec(
         sys.executable,
         *arguments,
         stdin=asyncio.subprocess.PIPE,
         stdout=asyncio.subprocess.PIPE,
-        env=environment,
         # Otherwise debugpy's launcher takes the terminal away from an editor that runs in one.
         start_new_session=True,
+        **options,
     )
     assert process.stdout is not None and process.stdin is not None
     return Upstream(stream_peer(name, process.stdout, process.stdin, _LIMIT), process)

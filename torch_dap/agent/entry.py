@@ -19,6 +19,8 @@ def call(packed: str) -> str:
         with get_engine().muted():
             frames = [] if frame_id is None else [pydevd_internals.variable_for(frame_id).value]
             value = getattr(importlib.import_module(f".{module}", __package__), name)(*frames, **arguments)
+        # Before a program runs, and after a fork, pydevd serves calls on the program's own thread.
+        get_engine().sync_thread()
         return json.dumps({"value": value})
     except UserError as error:
         return json.dumps({"error": str(error)})

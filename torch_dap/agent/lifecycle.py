@@ -31,15 +31,18 @@ _undo = contextlib.ExitStack()
 _recorders: list[Any] = []
 
 
-def start(settings: dict[str, Any], launched: bool, is_child: bool) -> dict[str, Any]:
-    """Replies with the settings for children and with messages for the user, or with a refusal of a setting."""
+def start(settings: dict[str, Any], launched: bool, program: int | None) -> dict[str, Any]:
+    """Replies with what children's sessions need and with messages for the user, or with a refusal of a setting.
+
+    `program` is the root's process id, in a child.
+    """
     said = begin_session()
     if launched:
-        tether.end_with_debugger()
-    if not is_child and "torch" not in sys.modules and importlib.util.find_spec("torch") is None:
+        tether.tie(program or os.getpid())
+    if program is None and "torch" not in sys.modules and importlib.util.find_spec("torch") is None:
         said.append(f"torch is not installed for {sys.executable}, so only ordinary debugging is possible.")
     try:
-        return {"settings": _apply(settings), "notices": said}
+        return {"settings": _apply(settings), "pid": os.getpid(), "notices": said}
     except UserError as error:
         end_session()
         return {"refusal": str(error)}

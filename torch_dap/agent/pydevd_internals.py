@@ -29,6 +29,7 @@ _NEEDS = {
     AGENT: (
         "pydevd:get_global_debugger",
         "pydevd:send_json_message",
+        "pydevd:PYDEV_FILE",
         "pydevd:PyDB.do_wait_suspend",
         "pydevd:PyDB.on_disconnect",
         "pydevd:PyDB.get_file_type",
@@ -145,11 +146,22 @@ def hide_folder(folder: str) -> None:
         api.set_dont_trace_start_end_patterns(_debugger(), (*starts, folder), ends)
 
 
+def is_hidden(frame: FrameType) -> bool:
+    """Whether it is pydevd's own, or otherwise never traced."""
+    debugger = _debugger()
+    return debugger is not None and debugger.get_file_type(frame) == _get("pydevd:PYDEV_FILE")
+
+
 def is_user_code(frame: FrameType) -> bool:
-    return _debugger().get_file_type(frame) is None and bool(_debugger().in_project_scope(frame))
+    return not is_hidden(frame) and bool(_debugger().in_project_scope(frame))
 
 
 # Threads and stops
+
+
+def mark_as_debugger_thread(thread: threading.Thread) -> None:
+    """pydevd then neither lists, traces nor pauses it."""
+    vars(thread).update(is_pydev_daemon_thread=True, pydev_do_not_trace=True)
 
 
 def is_debugger_thread(thread: threading.Thread) -> bool:

@@ -9,6 +9,7 @@ from ..engine.core import get_engine
 from ..engine.hits import Hit, Origin
 from ..engine.stacks import Author, Place, place_of
 from . import operands, pydevd_internals, stopping
+from .frames import BorrowedFrame
 
 
 def describe(thread_id: int, frame_ids: list[int]) -> dict[str, Any]:
@@ -62,7 +63,7 @@ def _frame_for(frame_id: int) -> FrameType | None:
         frame = pydevd_internals.variable_for(frame_id).value
     except KeyError:
         return None
-    return frame.real if isinstance(frame, stopping.BorrowedFrame) else frame
+    return frame.real if isinstance(frame, BorrowedFrame) else frame
 
 
 def _note(frame: FrameType | None, hit: Hit | None) -> dict[str, Any]:

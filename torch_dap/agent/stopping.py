@@ -8,13 +8,11 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from types import FrameType
-from typing import Any
 
 from ..engine.core import get_engine
 from ..engine.hits import Hit
-from ..engine.stacks import program_frames
 from . import line_events, notices, operands, pydevd_internals, threads
+from .frames import BorrowedFrame, frames_from, runs_for_us
 from .pydevd_internals import Pause
 
 
@@ -82,7 +80,7 @@ def _suspend(hit: Hit, reason: str, breakpoint_ids: Sequence[int]) -> None:
 
 def handle_pause(pause: Pause) -> None:
     """Surrounds every stop: debugpy's own, and ours once it has begun."""
-    if pause.exception is None and not pause.at_breakpoint and _runs_for_us(pause.frame):
+    if pause.exception is None and not pause.at_breakpoint and runs_for_us(pause.frame):
         return
     engine = get_engine()
     with contextlib.ExitStack() as stack:
@@ -97,7 +95,7 @@ def handle_pause(pause: Pause) -> None:
                     _announce(hit)
         pause.wait()
     with notices.contained():
-        line_events.rearm(program_frames(sys._getframe()))
+        line_events.rearm(frames_from(sys._getframe()))
         threads.sync_this_thread()
 
 
@@ -154,34 +152,3 @@ def _untraced() -> Iterator[None]:
 
 # A prototype of our own, since the attributes of `ctypes.pythonapi` are shared with the program.
 _thread_state = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThreadState_Get", ctypes.pythonapi))
-
-
-def _runs_for_us(frame: FrameType) -> bool:
-    """Whether this is library code that runs only because the engine does. A step or a pause must not end there."""
-    own_package = __name__.partition(".")[0]
-    callee_package = None
-    each: FrameType | None = frame
-    while each is not None and not pydevd_internals.is_user_code(each):
-        package = str(each.f_globals.get("__name__")).partition(".")[0]
-        # Elsewhere the engine calls torch for the program, as around `backward`.
-        if package == own_package and (
-            each.f_code.co_name == "__torch_dispatch__" or callee_package not in ("torch", own_package, "runpy")
-        ):
-            return True
-        callee_package, each = package, each.f_back
-    return False
-
-
-class BorrowedFrame:
-    """A frame of the thread that waits in `backward`, shown for one of autograd's own threads.
-
-    pydevd files frames by their identity, so two stopped threads must not share the real one.
-    """
-
-    def __init__(self, frame: FrameType) -> None:
-        self.real = frame
-        self.f_back = None if frame.f_back is None else BorrowedFrame(frame.f_back)
-        self.f_trace = None
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.real, name)

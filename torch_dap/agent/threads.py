@@ -6,8 +6,8 @@ import threading
 from types import FrameType
 
 from ..engine.core import get_engine
-from ..engine.stacks import Author, place_of, program_frames
 from . import line_events, pydevd_internals
+from .frames import OWN_PACKAGE, frames_from, package_of
 
 
 def sync_all() -> None:
@@ -27,16 +27,19 @@ def sync_this_thread() -> None:
         _sync_at_next_line(threading.get_ident(), sys._getframe())
 
 
+def _is_safe(frame: FrameType) -> bool:
+    """torch and the engine may be half-way through changing modes."""
+    return package_of(frame) not in ("torch", OWN_PACKAGE)
+
+
 def _sync_at_next_line(thread: int, frame: FrameType | None) -> None:
-    # Not in torch, which may be half-way through changing its own modes.
-    frames = [each for each in program_frames(frame) if place_of(each).author is not Author.TORCH]
+    frames = [each for each in frames_from(frame) if _is_safe(each) and not pydevd_internals.is_hidden(each)]
     line_events.wait_for_line(thread, "sync", frames, lambda frame, returning: get_engine().sync_thread())
 
 
 def _sync_main_thread(_: object) -> int:
     interrupted = sys._getframe().f_back
-    package = "torch" if interrupted is None else str(interrupted.f_globals.get("__name__")).partition(".")[0]
-    if package not in ("torch", __name__.partition(".")[0]):
+    if interrupted is not None and _is_safe(interrupted):
         get_engine().sync_thread()
     return 0
 

@@ -11,6 +11,7 @@ from ..engine.core import get_engine
 from . import pydevd_internals
 from .command import evaluate, is_tensor
 from .errors import UserError
+from .frames import frames_from
 
 # An editor sends such an id again in the next session, before the program has run.
 _LASTING = "name:"
@@ -85,9 +86,6 @@ def _target(make: Callable[[Any, str], Any], value: object, label: str) -> Any:
 
 
 def _main_frame() -> FrameType | None:
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    while frame is not None and not (
-        frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") == "__main__"
-    ):
-        frame = frame.f_back
-    return frame
+    frames = frames_from(sys._current_frames().get(threading.main_thread().ident or 0))
+    in_main = (frame for frame in frames if frame.f_globals.get("__name__") == "__main__")
+    return next((frame for frame in in_main if frame.f_code.co_name == "<module>"), None)

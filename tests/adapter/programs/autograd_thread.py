@@ -18,5 +18,5 @@ class Nested(torch.autograd.Function):
         return gradient, None  # @after_inner
 
 
-Nested.apply(torch.ones(1, requires_grad=True), 60).backward()
+Nested.apply(torch.ones(1, requires_grad=True), 61).backward()
 print("finished")
