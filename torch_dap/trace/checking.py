@@ -1,7 +1,7 @@
 """`check`: the hits that conditions would have had in the live run, with repeats folded."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..conditions import Condition, ConditionError, parse
 from .errors import TraceError
@@ -21,7 +21,10 @@ class _Fold:
     first: Match
     position: int
     last_step: int
+    #: False when another condition took the event, and this one does not speak twice.
+    is_heard: bool
     count: int = 0
+    params: dict[str, None] = field(default_factory=dict)
 
 
 def parsed(texts: Iterable[str]) -> list[Condition]:
@@ -68,31 +71,34 @@ def check(
 
 
 def _fold(folds: dict[Hashable, _Fold], part: Part, conditions: Sequence[Condition], matches: Iterable[Match]) -> None:
+    """As in a live run, one event gives at most one hit, and harm and births speak once for each line."""
     for match in matches:
         site, taken = match.site, False
         place = part.place(site.origin)
         line = place and place[:2]
         for position in sorted(match.slots):
-            # As in a live run: these speak once for each line, and one event gives at most one hit.
             once = conditions[position].needs_birth or site.kind == "harm"
-            key = (position, line) if once else (position, line, site.op, site.phase, site.param)
+            key = (position, line) if once else (position, line, site.op, site.phase)
             fold = folds.get(key)
-            if taken and fold is None:
-                continue
-            taken = taken or fold is None or not once
-            if fold is None:
-                fold = folds[key] = _Fold(part, match, position, match.step)
-            fold.count += 1
-            fold.last_step = match.step
+            if fold is None and (once or not taken):
+                fold = folds[key] = _Fold(part, match, position, match.step, is_heard=not taken)
+                taken = True
+            if fold is not None:
+                taken = taken or not once
+                fold.count += 1
+                fold.last_step = match.step
+                if site.param is not None:
+                    fold.params[site.param] = None
 
 
 def _ranked_hit(fold: _Fold, conditions: Sequence[Condition]) -> tuple[tuple[int, bool, float], Hit] | None:
-    event = event_at(fold.part, fold.first.event)
-    if event is None:  # A run that is still recording has dropped it.
+    # A run that is still recording may have dropped the event by now.
+    event = event_at(fold.part, fold.first.event) if fold.is_heard else None
+    if event is None:
         return None
     hit = hit_for(event, conditions[fold.position], fold.first.slots[fold.position])
     held = [conditions[position].text for position in sorted(fold.first.slots)]
-    hit.update(conditions=held, count=fold.count, last_step=fold.last_step)
+    hit.update(conditions=held, count=fold.count, last_step=fold.last_step, params=list(fold.params))
     return event.order, hit
 
 

@@ -14,7 +14,8 @@ from .selection import Selection, among, step_range
 from .sites import Site
 
 # Sums of the same float32 values can differ by this much when they are taken in another order.
-_SUMMING_ERROR = 2e-6
+_SUMMING_ERROR = 3e-6
+_FINGERPRINT_ERROR = 1e-5
 # A fingerprint moves by about the norm of what changed; this many times that is beyond chance.
 _FINGERPRINT_SPREAD = 3
 # What an event in the aligner's window takes in memory, with room to spare.
@@ -51,7 +52,9 @@ class Tolerance:
             if abs(getattr(a, name) - getattr(b, name)) > atol + limit:
                 return f"{name} {getattr(a, name):.9g} against {getattr(b, name):.9g}"
         bits_differ = a.dtype == b.dtype and a.checksum != b.checksum
-        if abs(a.fingerprint - b.fingerprint) > _FINGERPRINT_SPREAD * (atol * math.sqrt(a.numel) + of_sums * norm):
+        if abs(a.fingerprint - b.fingerprint) > _FINGERPRINT_SPREAD * (
+            atol * math.sqrt(a.numel) + max(rtol, _FINGERPRINT_ERROR) * norm
+        ):
             return "like statistics but other elements" if bits_differ else "the same values in another order"
         return "the last bits of some elements" if bits_differ and not rtol and not atol else None
 
@@ -77,7 +80,8 @@ class Comparison:
                 # Threads interleave differently in each run, so each is followed alone.
                 for thread in _threads(self._parts[0], step):
                     own = [[s for s in each if s.thread == thread and s.kind != "harm"] for each in sites]
-                    found += self._compare(*map(_events, self._parts, steps, own), selection)
+                    left, right = map(_events, self._parts, steps, own)
+                    found += self._compare(left, right, selection)
                 if found:
                     return min(found, key=lambda entry: entry[0])[1]
             advance(step.last - step.first + 1)

@@ -78,7 +78,8 @@ class RecordedTensor:
         if not self.measured:
             words.append("no values")
         elif not math.isnan(self.mean):
-            words.append(number(self.min) if self.min == self.max else f"{number(self.min)}…{number(self.max)}")
+            only = f"{'all ' * (self.numel > 1)}{number(self.min)}"
+            words.append(only if self.min == self.max else f"{number(self.min)}…{number(self.max)}")
         return " ".join(words)
 
     def __repr__(self) -> str:

@@ -35,7 +35,7 @@ def _amount(kind: str) -> Field:
 
 def _producers(event: Event, _: object) -> list[str | None]:
     producers = (tensor.producer for tensor in event.inputs)
-    return [producer and producer.address for producer in producers]
+    return [producer.address if producer else None for producer in producers]
 
 
 FIELDS: dict[str, Field] = {

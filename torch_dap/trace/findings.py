@@ -42,9 +42,9 @@ def hit_for(event: Event, condition: Condition, slot: int | None) -> Hit:
         return {**event.part.harm_at(event.id), "condition": condition.text}
     subject = next((tensor for tensor in event.outputs if tensor.slot == slot), None)
     lines = [f"{condition.text} holds for {headline(event)}"]
-    if event.kind != "operation":
-        lines.append(f"  {event.kind} {number(event.amount)}")
-    lines += operand_lines(event)
+    lines += (
+        operand_lines(event) if event.kind == "operation" else [f"  {event.kind} {number(event.amount)}  {subject}"]
+    )
     counts = {"nan_count": subject.nan_count, "inf_count": subject.inf_count} if subject else {}
     return {**hit_at(event, condition.text, "\n".join(lines)), "slot": slot, **counts}
 

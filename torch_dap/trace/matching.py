@@ -53,7 +53,7 @@ class _Facts:
 
     op = property(lambda self: self.site.op)
     module = property(lambda self: self.site.module)
-    param = property(lambda self: self.site.param or self.row[5] and self.part.layout(self.row[5]).param)
+    param = property(lambda self: self.site.param or (self.row[5] and self.part.layout(self.row[5]).param))
     phase = property(lambda self: self.site.phase)
     rank = property(lambda self: self.site.rank)
     step = property(lambda self: self.row[1])
@@ -99,8 +99,10 @@ class _Facts:
 class Matcher:
     """Remembers, over all its passes, what it could not decide."""
 
-    def __init__(self, conditions: Sequence[Condition]) -> None:
+    def __init__(self, conditions: Sequence[Condition], on_a_line: bool = False) -> None:
+        """A condition that is set on a line, or names an address, holds even where the line is marked to ignore."""
         self.conditions = conditions
+        self._on_a_line = on_a_line
         self._not_kept: dict[str, str] = {}
         self._failures: dict[str, str] = {}
 
@@ -147,7 +149,9 @@ class Matcher:
         return [
             (position, condition)
             for position, condition in enumerate(self.conditions)
-            if condition.event == site.kind and (condition.words & {"step", "address"} or condition.could_hold(facts))
+            if condition.event == site.kind
+            and (not site.ignored or self._on_a_line or "address" in condition.words)
+            and (condition.words & {"step", "address"} or condition.could_hold(facts))
         ]
 
     def _holds(self, condition: Condition, facts: _Facts) -> bool:

@@ -18,6 +18,7 @@ from ..tensors.values import readable
 from .schema import FINGERPRINT_PERIOD, FINGERPRINT_STAND_INS, FINGERPRINT_TURNS, Measures
 
 _CHUNK = 1 << 19
+_ROW = 1024
 _WIDE = (torch.float64, torch.int64, torch.int32)
 _PLAIN = (*_WIDE, torch.float32, torch.float16, torch.bfloat16, torch.int16, torch.int8, torch.uint8, torch.bool)
 # Between these, squares neither overflow nor vanish in float32.
@@ -101,7 +102,7 @@ def _measure_finite(values: Tensor, known_fingerprint: float | None) -> Measures
             return None
         low, high = min(low, least), max(high, most)
         total += chunk.sum().item()
-        squares += chunk.dot(chunk).item()
+        squares += _sum_of_squares(chunk)
         checksum += _checksum(chunk)
         if known_fingerprint is None:
             weighed += _weigh(chunk, offset)
@@ -138,13 +139,13 @@ def _near_zero(chunk: Tensor, least: float, most: float) -> tuple[int, float]:
     if least > 0 or most < 0:
         return 0, min(abs(least), abs(most))
     if least == most:
-        return len(chunk), math.inf
+        return chunk.numel(), math.inf
     sizes = torch.abs(chunk, out=_buffer("sizes", chunk))
     if least < 0 < most and (smallest := sizes.amin().item()) > 0:
         return 0, smallest
     # Counting is many times faster on integers.
     nonzero = int(sizes.view(torch.int32 if sizes.dtype == torch.float32 else torch.int64).count_nonzero())
-    return len(chunk) - nonzero, torch.threshold_(sizes, 0, math.inf).amin().item()
+    return chunk.numel() - nonzero, torch.threshold_(sizes, 0, math.inf).amin().item()
 
 
 def _squared_deviations(values: Tensor, dtype: torch.dtype, mean: float) -> float:
@@ -153,8 +154,17 @@ def _squared_deviations(values: Tensor, dtype: torch.dtype, mean: float) -> floa
         # Dividing first keeps the squares of tiny deviations from vanishing.
         shifted = torch.sub(chunk, mean, out=_buffer("sizes", chunk)).div_(mean)
         total += shifted.sum().item()
-        squares += shifted.dot(shifted).item()
+        squares += _sum_of_squares(shifted)
     return max(0.0, squares - total * total / values.numel()) * mean * mean
+
+
+def _sum_of_squares(chunk: Tensor) -> float:
+    """Row by row, since one long float32 sum loses its fourth digit."""
+    whole = chunk.numel() - chunk.numel() % _ROW
+    if whole <= 2 * _ROW:
+        return chunk.dot(chunk).item()
+    norms = torch.linalg.vector_norm(chunk.as_strided((whole // _ROW, _ROW), (_ROW, 1)), dim=1)
+    return float(norms.square_().sum()) + (_sum_of_squares(chunk[whole:]) if whole < chunk.numel() else 0)
 
 
 def _checksum(chunk: Tensor) -> int:
@@ -166,7 +176,7 @@ def _wrap(checksum: int) -> int:
 
 
 def _weigh(chunk: Tensor, offset: int) -> float:
-    return chunk.dot(_weights(offset % FINGERPRINT_PERIOD, len(chunk), chunk.dtype, chunk.device)).item()
+    return chunk.dot(_weights(offset % FINGERPRINT_PERIOD, chunk.numel(), chunk.dtype, chunk.device)).item()
 
 
 def _working_type(values: Tensor) -> torch.dtype:

@@ -14,7 +14,7 @@ RECORD_KEYS = {
     "values": "Keep the values of tensors that meet one of these conditions.",
     "every": "Record only every Nth step.",
     "last": "Keep only the last N completed steps.",
-    "maxSize": "Keep each process's part under this size, such as 2GB, by dropping its oldest steps.",
+    "maxSize": "Keep the trace under this size, such as 2GB, by dropping its oldest steps.",
     "overwrite": "Replace a trace that is already in the folder.",
 }
 

@@ -35,7 +35,9 @@ class Part:
         self.frame = functools.lru_cache(_LOOKUPS_KEPT)(self._frame)
         try:
             with self.reading():
-                self.meta: dict[str, Any] = {key: json.loads(text) for key, text in self.fetch("SELECT * FROM meta")}
+                self.meta: dict[str, Any] = {
+                    key: json.loads(text) for key, text in self.fetch("SELECT key, value FROM meta")
+                }
                 self.rank = int(self.meta.get("rank", 0))
                 self.began = float(self.meta.get("began", 0))
                 self.ending = str(self.meta.get("ended", "it was killed, or is still running"))
@@ -91,7 +93,7 @@ class Part:
 
     def sites(self) -> Sequence[Site]:
         """Asks each time, because a run that is still recording adds to them."""
-        columns = "id, kind, op, phase, module, param, rank, thread, stack, origin, at"
+        columns = "id, kind, op, phase, module, param, rank, thread, ignored, stack, origin, at"
         with self.reading():
             for row in self.fetch(f"SELECT {columns} FROM sites WHERE id > ?", max(self._sites, default=0)):
                 self._sites[row[0]] = Site.from_row(row)

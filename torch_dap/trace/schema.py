@@ -48,7 +48,7 @@ TABLES = {
     "files": "(id INTEGER PRIMARY KEY, path TEXT, size INTEGER, modified INTEGER, source TEXT)",
     "frames": "(id INTEGER PRIMARY KEY, caller INTEGER, file INTEGER, line INTEGER, function TEXT)",
     "sites": """(id INTEGER PRIMARY KEY, kind TEXT, op TEXT, phase TEXT, module TEXT, param TEXT, rank INTEGER,
-        thread TEXT, stack INTEGER, origin INTEGER, at INTEGER)""",
+        thread TEXT, ignored INTEGER, stack INTEGER, origin INTEGER, at INTEGER)""",
     "layouts": "(id INTEGER PRIMARY KEY, dtype TEXT, shape TEXT, device TEXT, param TEXT)",
     "steps": "(step INTEGER PRIMARY KEY, first INTEGER, last INTEGER, operations INTEGER, complete INTEGER)",
     "events": """(id INTEGER PRIMARY KEY, step INTEGER, number INTEGER, site INTEGER, started INTEGER,

@@ -1,12 +1,14 @@
 """Turns what the engine sees into rows. The one part of recording, with those it imports, that needs torch."""
 
 import math
+import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from ..conditions.scope import ScopeSettings
 from ..engine.core import Engine
@@ -47,6 +49,7 @@ class Scribe:
         self._births: dict[tuple[int, int, str | None], tuple[int, str | None, dict[str, Key]]] = {}
         #: The rows of the last gradients or parameters, by `id`, until another operation runs.
         self._parameters: dict[int, Key] = {}
+        self._names: dict[int, str] = {}
         self._harmed_lines: set[Place | None] = set()
         # The key of our entries in the memos of stacks, which outlive us.
         self._token = object()
@@ -60,6 +63,8 @@ class Scribe:
         self._last_index[thread] = operation.index
         self._parameters.clear()
 
+        if operation.module is not None:
+            self._learn_names(operation)
         subjects = operation.subjects
         inputs = self._inputs(operation, subjects)
         first = next(iter(inputs.values()), None)
@@ -90,9 +95,11 @@ class Scribe:
         for facts in parameters:
             words: Any = facts
             event, at = self._writer.next_event, self._frames((facts.at,) if facts.at else (), facts.at)[1]
+            memory, view = self._storages.find(facts.parameter)
+            memory.names[view] = facts.param
             known = self._refer(facts.t, facts.step, -1)
             self._add_row(0, facts.t, facts.param, known.measures)
-            site = SiteKey(kind, None, words.phase, facts.module, facts.param, facts.rank, None, at, at, at)
+            site = SiteKey(kind, None, words.phase, facts.module, facts.param, facts.rank, None, False, at, at, at)
             inputs = self._references([known.key])
             self._writer.event(facts.step, self._writer.site(site), self._now(), inputs, amount=getattr(facts, kind))
             self._parameters[id(facts.t)] = (event, 0)
@@ -102,6 +109,7 @@ class Scribe:
         # Writes that no operation shows are then wrong for one step at most.
         self._storages.epoch += 1
         self._last_index.clear()
+        self._names.clear()
 
     def harm(self, hit: Hit) -> None:
         self._storages.epoch += 1
@@ -112,7 +120,7 @@ class Scribe:
             keys.append(known.key)
         self._writer.event(hit.step, self._site_of_hit("harm", hit), self._now(), self._references(keys))
         self._writer.hit(event, False, {**hit.to_json(), "received": hit.received})
-        line = hit.origin and hit.origin.place
+        line = hit.origin.place if hit.origin else None
         if line not in self._harmed_lines:
             self._harmed_lines.add(line)
             self._writer.pin(event)
@@ -133,17 +141,10 @@ class Scribe:
         for name, value in operation.inputs:
             if isinstance(value, Tensor):
                 can_measure = id(value) not in written and (largest == math.inf or value.numel() <= largest)
-                inputs[name] = self._refer(value, operation.step, -1 - len(inputs), can_measure, operation.param_of)
+                inputs[name] = self._refer(value, operation.step, -1 - len(inputs), can_measure)
         return inputs
 
-    def _refer(
-        self,
-        tensor: Tensor,
-        step: int,
-        slot: int,
-        can_measure: bool = True,
-        name_of: Callable[[Tensor], str | None] | None = None,
-    ) -> Known:
+    def _refer(self, tensor: Tensor, step: int, slot: int, can_measure: bool = True) -> Known:
         """The row that describes a tensor as it is now. If this step has none, one is added to the next event."""
         memory, view = self._storages.find(tensor)
         known, epoch = memory.views.get(view), self._storages.epoch
@@ -161,7 +162,7 @@ class Scribe:
         if known is not None and known.step == step and (known.measures or not measures):
             known.epoch = epoch
             return known
-        self._add_row(slot, tensor, self._name(tensor, memory, name_of), measures, producer)
+        self._add_row(slot, tensor, _name(tensor, memory, view), measures, producer)
         known = Known((self._writer.next_event, slot), step, producer, measures, epoch)
         memory.remember(view, known)
         return known
@@ -181,7 +182,7 @@ class Scribe:
         # A view that is just like its base, as from `detach`, does not become the producer of the base.
         if view not in memory.views:
             memory.remember(view, Known((event, subject.slot), operation.step, event, measures, self._storages.epoch))
-        self._add_row(subject.slot, tensor, self._name(tensor, memory, operation.param_of), measures)
+        self._add_row(subject.slot, tensor, _name(tensor, memory, view), measures)
         return measures
 
     def _add_row(
@@ -193,15 +194,17 @@ class Scribe:
         if layout is None:
             dtype = str(tensor.dtype).removeprefix("torch.")
             layout = self._layouts[key] = self._writer.layout(dtype, tuple(shape), str(tensor.device), param)
-        self._writer.tensor(slot, layout, PARAMETER * (type(tensor) is torch.nn.Parameter), producer, measures)
+        self._writer.tensor(slot, layout, PARAMETER * (type(tensor) is Parameter), producer, measures)
 
-    @staticmethod
-    def _name(tensor: Tensor, memory: Memory, name_of: Callable[[Tensor], str | None] | None) -> str | None:
-        if type(tensor) is not torch.nn.Parameter:
-            return None
-        if memory.param is None and name_of is not None:
-            memory.param = name_of(tensor)
-        return memory.param
+    def _learn_names(self, operation: "Operation") -> None:
+        """Only while a module runs, since a model that is still being built would give other names."""
+        for _, value in operation.inputs:
+            if type(value) is Parameter:
+                memory, view = self._storages.find(value)
+                if view not in memory.names:
+                    if id(value) not in self._names:
+                        self._names = operation.runtime.modules.names_by_id()
+                    memory.names[view] = self._names.pop(id(value), None)
 
     def _note_birth(
         self, operation: "Operation", event: int, inputs: dict[str, Known], outputs: list[Measures | None]
@@ -244,16 +247,15 @@ class Scribe:
         if key not in sites:
             stack, origin = self._frames(operation.stack.places, operation.place)
             at = self._frames(operation.live_stack.places, operation.at)[1]
-            sites[key] = self._writer.site(SiteKey("operation", *words, stack, origin, at))
+            sites[key] = self._writer.site(SiteKey("operation", *words, operation.ignored, stack, origin, at))
         return int(sites[key])
 
     def _site_of_hit(self, kind: str, hit: Hit) -> int:
         origin = hit.origin
-        running = Stack.of(hit.frame).places if hit.frame else ()
-        at = self._frames(running, hit.at)[1]
+        at = self._frames(Stack.of(hit.frame or sys._getframe()).places, hit.at)[1]
         stack, place = self._frames(origin.stack, origin.place) if origin else (None, None)
         op, phase, module = (origin.op, origin.phase, origin.module) if origin else (None, None, None)
-        return self._writer.site(SiteKey(kind, op, phase, module, hit.param, hit.rank, None, stack, place, at))
+        return self._writer.site(SiteKey(kind, op, phase, module, None, hit.rank, None, False, stack, place, at))
 
     def _frames(self, places: Sequence[Place], shown: Place | None) -> tuple[int | None, int | None]:
         """The ids of the innermost frame, and of the one that is shown."""
@@ -277,6 +279,10 @@ class Scribe:
 
 
 _NO_SCOPE = ScopeSettings()
+
+
+def _name(tensor: Tensor, memory: Memory, view: object) -> str | None:
+    return memory.names.get(view) if type(tensor) is Parameter else None
 
 
 def _spoiled(measures: Measures | None) -> bool:

@@ -62,6 +62,7 @@ class Site:
     param: str | None
     rank: int
     thread: str | None
+    ignored: bool
     stack: int | None
     origin: int | None
     at: int | None
@@ -69,8 +70,8 @@ class Site:
     @classmethod
     def from_row(cls, row: Sequence[Any]) -> "Site":
         op, phase, module, param, thread = (None if text is None else str(text) for text in (*row[2:6], row[7]))
-        stack, origin, at = (None if frame is None else int(frame) for frame in row[8:])
-        return cls(row[0], str(row[1]), op, phase, module, param, int(row[6]), thread, stack, origin, at)
+        stack, origin, at = (None if frame is None else int(frame) for frame in row[9:])
+        return cls(row[0], str(row[1]), op, phase, module, param, int(row[6]), thread, bool(row[8]), stack, origin, at)
 
     @functools.cached_property
     def path(self) -> str:

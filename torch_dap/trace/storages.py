@@ -33,8 +33,8 @@ class Memory:
     writer: int | None = None
     #: NumPy or a collective may write it with no operation to tell us.
     is_shared: bool = False
-    #: The name of the parameter that it belongs to.
-    param: str | None = None
+    #: The names of the views that are parameters.
+    names: dict[object, str | None] = field(default_factory=dict)
 
     def written(self, event: int) -> None:
         self.views.clear()

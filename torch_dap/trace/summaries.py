@@ -21,6 +21,8 @@ class _Numbers:
     def __init__(self, width: int) -> None:
         self.count, self.low, self.high = 0, math.inf, -math.inf
         self.totals, self.counts = [0.0] * width, [0] * width
+        #: Statistics leave NaN out, so without a mark the steps that matter most would look fine, or not show.
+        self.spoiled: Counter[int] = Counter()
 
     def add(self, value: float, column: int) -> None:
         self.count += 1
@@ -30,12 +32,14 @@ class _Numbers:
 
     def row(self) -> Row:
         means = [total / count if count else None for total, count in zip(self.totals, self.counts, strict=True)]
-        summary = {"min": self.low, "mean": sum(self.totals) / self.count, "max": self.high}
-        return {"count": self.count, **summary, "sparkline": sparkline(means)}
+        bars = sparkline([math.nan if column in self.spoiled else mean for column, mean in enumerate(means)])
+        low, mean, high = (self.low, sum(self.totals) / self.count, self.high) if self.count else (math.nan,) * 3
+        counts = {"count": self.count, "with_nan": self.spoiled.total()}
+        return {**counts, "min": low, "mean": mean, "max": high, "sparkline": bars}
 
 
 class _Others:
-    def __init__(self, width: int) -> None:
+    def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
 
     def add(self, value: Any, column: int) -> None:
@@ -73,10 +77,15 @@ def statistics(
         group = "all" if by == "all" else (event.place and event.place.short) if by == "place" else getattr(event, by)
         slot = tensor.slot if tensor is not None and by == "path" else None
         for name, field in fields.items():
-            if not is_missing(value := field.read(event, tensor)):
-                if (group, slot, name) not in groups:
-                    groups[group, slot, name] = (_Numbers if field.is_number else _Others)(width)
-                groups[group, slot, name].add(value, columns.get(event.step, 0))
+            if (value := field.read(event, tensor)) is None:
+                continue
+            if (group, slot, name) not in groups:
+                groups[group, slot, name] = _Numbers(width) if field.is_number else _Others()
+            folded, column = groups[group, slot, name], columns.get(event.step, 0)
+            if not is_missing(value):
+                folded.add(value, column)
+            if isinstance(folded, _Numbers) and tensor is not None and tensor.nan_count:
+                folded.spoiled[column] += 1
     return [
         {by: group, **({"slot": slot} if by == "path" else {}), "field": name, **folded.row()}
         for (group, slot, name), folded in groups.items()

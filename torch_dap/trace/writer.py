@@ -38,6 +38,7 @@ class SiteKey(NamedTuple):
     param: str | None
     rank: int
     thread: str | None
+    ignored: bool
     stack: int | None
     origin: int | None
     at: int | None

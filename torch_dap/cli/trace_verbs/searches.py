@@ -8,6 +8,7 @@ from ..status import FOUND, CommandError
 from .arguments import Verb, add_filters, add_json, add_paths, add_trace, filters, opened
 from .output import note, plain, write_json
 
+_PARAMETERS_LISTED = 6
 _JSON_HELP = "append each hit as a line of JSON"
 
 
@@ -26,6 +27,8 @@ def _text(hit: Hit, with_rank: bool) -> str:
     text = f"[rank {hit['rank']}] " * with_rank + str(hit["message"])
     if hit.get("count", 1) > 1:
         text += f"\n  {hit['count']} times in all, last in step {hit['last_step']}"
+    if others := hit.get("params", [])[1:]:
+        text += f"\n  also for {', '.join(others[:_PARAMETERS_LISTED])}{', …' * (len(others) > _PARAMETERS_LISTED)}"
     return text
 
 

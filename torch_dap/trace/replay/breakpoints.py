@@ -21,7 +21,7 @@ class Breakpoint:
         self.id = next(_ids)
         self.reason, self.condition = reason, condition
         self._files, self.line = files, line
-        self._matcher = Matcher([condition] if condition else [])
+        self._matcher = Matcher([condition] if condition else [], on_a_line=bool(line))
         self._sites: dict[str, list[Site]] = {}
         self._firsts: dict[str, list[int]] = {}
 
