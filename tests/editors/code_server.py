@@ -19,7 +19,7 @@ from tests.editors.workbench import PATIENCE, Workbench
 
 PROJECT = Path(__file__).parents[2]
 EXTENSION = PROJECT / "vscode_extension"
-CODE_SERVER = Path(os.environ.get("TORCH_DAP_TOOLS", PROJECT / ".tools")) / "code-server"
+CODE_SERVER = Path(os.environ.get("TORCH_DAP_TOOLS", PROJECT / ".tools")).resolve() / "code-server"
 
 SETTINGS = {
     "chat.disableAIFeatures": True,
@@ -36,6 +36,8 @@ SETTINGS = {
     "telemetry.telemetryLevel": "off",
     "terminal.integrated.gpuAcceleration": "off",
     "workbench.colorTheme": "Dark Modern",
+    # A tooltip would cover the next thing to click.
+    "workbench.hover.delay": 1_000_000,
     "workbench.reduceMotion": "on",
     "workbench.secondarySideBar.defaultVisibility": "hidden",
     "workbench.startupEditor": "none",
@@ -101,10 +103,12 @@ def open_vscode(workspace, profile, extensions, *, trusted=True, settings=None, 
     command += ["--disable-telemetry", "--disable-update-check"]
     run([*command, *(f"--install-extension={vsix}" for vsix in extensions)], env=environment)
     command += ["--bind-addr", "127.0.0.1:0", "--auth", "none", "--disable-proxy"]
+    # Relative, since a socket's path may be only about a hundred bytes long.
+    command += ["--session-socket", "session.sock"]
     command += ["--disable-workspace-trust"] if trusted else []
     output = profile / "code-server.log"
     with output.open("w") as log:
-        server = psutil.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+        server = psutil.Popen(command, cwd=profile, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
     try:
         address = _address(server, output)
         with sync_playwright() as playwright:

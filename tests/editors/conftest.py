@@ -8,3 +8,13 @@ def vsix(tmp_path_factory):
     if not is_installed():
         pytest.skip("VS Code is not installed: run tests/editors/install.sh")
     return build_vsix(tmp_path_factory.mktemp("vsix"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """Leaves a picture of the window as each test left it, in pytest's temporary folder."""
+    try:
+        return (yield)
+    finally:
+        if vscode := item.funcargs.get("vscode"):
+            vscode.page.screenshot(path=vscode.profile.with_name(f"{item.name}.png"))

@@ -10,7 +10,7 @@ from playwright.sync_api import expect
 
 from tests.editors.code_server import open_vscode
 
-pytestmark = [pytest.mark.editor, pytest.mark.slow]
+pytestmark = [pytest.mark.editor, pytest.mark.slow, pytest.mark.timeout(900)]
 
 
 def python_extension(file, interpreter):

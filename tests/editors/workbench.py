@@ -9,7 +9,7 @@ from playwright.sync_api import TimeoutError as Timeout
 from playwright.sync_api import expect
 
 # Seconds. Only a failing test waits this long; a loaded machine needs a good part of it to import torch.
-PATIENCE = 90
+PATIENCE = 120
 
 
 def spaced(text):
@@ -28,8 +28,6 @@ class Workbench:
         self.picks = self.picker.locator(".monaco-list-row")
         self.peek = page.locator(".exception-widget")
         self.console = page.locator(".repl")
-        self.terminal = page.locator(".xterm-rows").last
-        self.stop_reason = page.locator(".call-stack-state-message")
         self.toolbar = page.locator(".debug-toolbar")
         self.run_button = page.locator(".editor-actions").get_by_label("Debug with torch-dap")
         self.viewer = page.frame_locator("iframe.webview >> visible=true").frame_locator("#active-frame")
@@ -62,6 +60,9 @@ class Workbench:
         # Until the extensions are registered, which puts this button there, F5 does nothing.
         expect(self.run_button).to_be_visible()
 
+    def focus_editor(self):
+        self.page.locator(".tab", has_text=".py").first.click()
+
     def line_number(self, number):
         return self.editor.locator(".line-numbers").get_by_text(str(number), exact=True)
 
@@ -81,7 +82,7 @@ class Workbench:
         self.page.keyboard.press("Enter")
 
     def close_viewers(self):
-        self.line("import torch").click()
+        self.focus_editor()
         self.command("View: Close Editors in Other Groups")
         expect(self.page.locator("iframe.webview")).to_have_count(0)
 
@@ -109,11 +110,6 @@ class Workbench:
 
     def scope(self, name):
         return self.rows("variables").filter(has=self.page.locator(".scope", has_text=name))
-
-    def show_only_scope(self, name):
-        """Lists hold only the rows in sight, so the others are closed to make room."""
-        expect(self.scope(name)).to_be_attached()
-        self.expand(self.scope(name))
 
     def press_toolbar(self, button):
         self.toolbar.locator(f'[aria-label^="{button}"]').first.click()

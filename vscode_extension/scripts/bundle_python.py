@@ -25,7 +25,7 @@ BUILD_LEFTOVERS = (".c", ".cpp", ".h", ".hpp", ".pdb", ".pxd", ".pyx")
 
 def requirement(name: str) -> str:
     project = tomllib.loads((PROJECT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
-    return next(text for text in project["dependencies"] if text.startswith(name))
+    return next(str(text) for text in project["dependencies"] if text.startswith(name))
 
 
 def download(requirement: str, platform: str, python: str) -> list[Path]:
@@ -45,7 +45,7 @@ def download(requirement: str, platform: str, python: str) -> list[Path]:
 def unpack(wheels: list[Path], wanted: Callable[[str], bool]) -> None:
     for wheel in wheels:
         with zipfile.ZipFile(wheel) as archive:
-            archive.extractall(BUNDLE, filter(wanted, archive.namelist()))
+            archive.extractall(BUNDLE, [name for name in archive.namelist() if wanted(name)])
 
 
 def is_speed_up(name: str) -> bool:

@@ -11,16 +11,18 @@ interface Place {
 interface Origin extends Place {
   op: string | null;
   phase: string | null;
+  address: string | null;
 }
 
 interface Hit {
+  rank: number;
   at: Place | null;
   origin: Origin | null;
 }
 
 /** While a session rests at a hit, marks the origin's line and links to it from the line that stopped. */
 export class OriginMarks implements vscode.Disposable, vscode.CodeLensProvider {
-  private readonly hits = new Map<string, Hit>();
+  private readonly hits = new Map<string, Hit & { session: vscode.DebugSession }>();
   private readonly changes = new vscode.EventEmitter<void>();
   readonly onDidChangeCodeLenses = this.changes.event;
   private readonly mark = vscode.window.createTextEditorDecorationType({
@@ -40,13 +42,18 @@ export class OriginMarks implements vscode.Disposable, vscode.CodeLensProvider {
       createDebugAdapterTracker: (session) => ({
         onDidSendMessage: (message: { event?: string; body: Hit }) => {
           if (message.event !== "torchDap/hit") return;
-          this.hits.set(session.id, message.body);
+          this.hits.set(session.id, { ...message.body, session });
           this.draw();
         },
       }),
     }),
     onDidLeaveStop((session) => {
       if (this.hits.delete(session.id)) this.draw();
+    }),
+    command("rerunToOrigin", (sessionId: string) => {
+      const hit = this.hits.get(sessionId);
+      const condition = `address == ${JSON.stringify(hit?.origin?.address)} and rank == ${hit?.rank ?? 0}`;
+      return hit && restartWith(rootOf(hit.session), condition);
     }),
     command("goToOrigin", async (linked?: Origin) => {
       const origin = linked ?? this.hits.get(vscode.debug.activeDebugSession?.id ?? "")?.origin;
@@ -56,11 +63,18 @@ export class OriginMarks implements vscode.Disposable, vscode.CodeLensProvider {
   );
 
   provideCodeLenses(document: vscode.TextDocument): vscode.CodeLens[] {
-    return [...this.hits.values()].flatMap(({ at, origin }) => {
-      if (!at || !origin || !isIn(at, document) || (at.file === origin.file && at.line === origin.line)) return [];
-      const title = `$(debug-stackframe) Go to origin: ${path.basename(origin.file)}:${origin.line}`;
-      return new vscode.CodeLens(rangeOf(at), { title, command: "torchDap.goToOrigin", arguments: [origin] });
-    });
+    const lenses: vscode.CodeLens[] = [];
+    const add = (place: Place, title: string, name: string, argument: unknown) => {
+      const command = { title, command: `torchDap.${name}`, arguments: [argument] };
+      if (isIn(place, document)) lenses.push(new vscode.CodeLens(rangeOf(place), command));
+    };
+    for (const { at, origin, session } of this.hits.values()) {
+      if (!at || !origin || (at.file === origin.file && at.line === origin.line)) continue;
+      add(at, `Go to origin: ${path.basename(origin.file)}:${origin.line}`, "goToOrigin", origin);
+      if (origin.address && canRerun(rootOf(session)))
+        add(origin, "Restart and stop here", "rerunToOrigin", session.id);
+    }
+    return lenses;
   }
 
   dispose(): void {
@@ -77,6 +91,22 @@ export class OriginMarks implements vscode.Disposable, vscode.CodeLensProvider {
     }
     this.changes.fire();
   }
+}
+
+function rootOf(session: vscode.DebugSession): vscode.DebugSession {
+  return session.parentSession ? rootOf(session.parentSession) : session;
+}
+
+/** A recording would have to be overwritten, which is the user's to decide. */
+function canRerun({ configuration }: vscode.DebugSession): boolean {
+  return configuration.request === "launch" && !configuration.trace && !configuration.record;
+}
+
+async function restartWith(session: vscode.DebugSession, condition: string): Promise<void> {
+  const { configuration, workspaceFolder } = session;
+  const breakOn = [configuration.breakOn ?? [], condition].flat();
+  await vscode.debug.stopDebugging(session);
+  await vscode.debug.startDebugging(workspaceFolder, { ...configuration, breakOn });
 }
 
 function isIn(place: Place, document: vscode.TextDocument): boolean {

@@ -27,7 +27,7 @@ export function drawHistogram(distribution: Distribution, range: Range, greys: b
   const others = SPECIALS.filter((special) => counts[special]).map(
     (special) => `${SPECIAL_NAMES[special]}×${counts[special]}`,
   );
-  setText("slice-counts", `This slice: ${[`${finite} finite`, ...others].join(", ")}`);
+  setText("slice-counts", [`${finite} finite`, ...others].join(", "));
   setText("lowest", finite ? shortNumber(low) : "");
   setText("highest", finite ? shortNumber(high) : "");
 }

@@ -42,5 +42,5 @@ export function css(colour: Colour | undefined): string {
 }
 
 export function inkOn([red, green, blue]: Colour): string {
-  return 0.299 * red + 0.587 * green + 0.114 * blue > 135 ? "black" : "white";
+  return 0.299 * red + 0.587 * green + 0.114 * blue > 115 ? "black" : "white";
 }

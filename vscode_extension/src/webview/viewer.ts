@@ -1,5 +1,5 @@
 /** The page of View Tensor. It holds no values but those of the tile on the screen. */
-import { byId, clamp, setText } from "./dom";
+import { byId, setText } from "./dom";
 import { HeatMap, Picture } from "./heatMap";
 import { drawHistogram } from "./histogram";
 import { ask, coalesced, connect } from "./host";
@@ -17,7 +17,6 @@ const slicing = new Slicing(update);
 const imageBox = byId("image", HTMLInputElement);
 const limits = { low: byId("low", HTMLInputElement), high: byId("high", HTMLInputElement) };
 
-let expression = "";
 let paused = true;
 /** Counts stops, so that an answer about the last one is never taken for this one's. */
 let stop = 0;
@@ -86,7 +85,7 @@ const fetchPicture = coalesced(async () => {
     map.picture = new Picture(request, await ask("tile", request));
     tileKey = wanted;
   }
-  setText("name", expression + (subscript.match(/\d/) ? subscript : ""));
+  setText("subscript", subscript);
   setText("scale", view.block.some((length) => length > 1) ? `1 cell = ${view.block.join("×")} elements` : "");
   showTrouble("");
   draw();
@@ -115,6 +114,7 @@ function update(): void {
 }
 
 function refresh(): void {
+  paused = true;
   stop += 1;
   update();
 }
@@ -133,12 +133,12 @@ function moveCursor(rows: number, columns: number): void {
   placeCursor(slicing.indexOf({ row: row + rows, column: column + columns }));
 }
 
-function zoom(factor: number, anchor = slicing.cursor): void {
+/** Around the pointer, else the cursor, else the middle. */
+function zoom(factor: number, pointed?: Cell): void {
   const { top, left, height, width } = viewport.area;
-  viewport.zoomBy(factor, {
-    row: clamp(anchor.row, top, top + height - 1),
-    column: clamp(anchor.column, left, left + width - 1),
-  });
+  const anchor = pointed ?? (cursorPlaced ? slicing.cursor : { row: top + height / 2, column: left + width / 2 });
+  viewport.zoomBy(factor, anchor);
+  if (cursorPlaced && !pointed) viewport.reveal(anchor);
   update();
 }
 
@@ -213,14 +213,13 @@ imageBox.onchange = () => slicing.setImage(imageBox.checked);
 limits.low.onchange = limits.high.onchange = update;
 
 connect((news) => {
-  paused = news.type !== "resumed";
-  if (!paused) {
+  if (news.type === "resumed") {
+    paused = false;
     showTrouble("The program is not paused. These values are from its last stop.");
     return;
   }
   if (news.type === "open") {
-    expression = news.expression;
-    setText("name", expression);
+    setText("name", news.expression);
     canvas.focus();
     new ResizeObserver(() => {
       layOut();

@@ -1,0 +1,238 @@
+"""The built .vsix in real VS Code, on an interpreter that has torch and nothing of ours."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from playwright.sync_api import expect
+
+from tests.editors.code_server import make_users_environment, open_vscode, run
+from tests.editors.workbench import spaced
+from tests.support.dap import line_of
+
+pytestmark = [pytest.mark.editor, pytest.mark.slow, pytest.mark.timeout(900)]
+
+PROGRAM = Path(__file__).parent / "programs" / "train.py"
+MARKUP = "<img src=x onerror=alert(1)>"
+NAN_COLOUR = [255, 31, 200]
+COUNT_PIXELS = """(canvas, colour) => {
+    const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
+    let count = 0;
+    for (let at = 0; at < data.length; at += 4) count += colour.every((part, channel) => data[at + channel] === part);
+    return count;
+}"""
+
+
+@pytest.fixture(scope="module")
+def vscode(vsix, tmp_path_factory):
+    workspace = tmp_path_factory.mktemp("editor") / "my project é"
+    workspace.mkdir()
+    shutil.copy(PROGRAM, workspace)
+    python = make_users_environment(workspace / ".venv")
+    found = "import importlib.util as u; print([n for n in 'torch torch_dap debugpy pygls'.split() if u.find_spec(n)])"
+    assert run([python, "-I", "-c", found]).strip() == "['torch']"
+    with open_vscode(workspace, workspace.with_name("profile"), [vsix]) as vscode:
+        vscode.open("train.py")
+        yield vscode
+
+
+def press_f5(vscode):
+    vscode.focus_editor()
+    vscode.page.keyboard.press("F5")
+
+
+def pixels(vscode, colour):
+    return vscode.viewer.locator("#map").evaluate(COUNT_PIXELS, colour)
+
+
+@pytest.fixture(scope="class")
+def at_harm(vscode):
+    press_f5(vscode)
+    vscode.expect_stop_at(line_of(PROGRAM, "harm"))
+    yield
+    vscode.end_session()
+
+
+@pytest.fixture
+def view(vscode):
+    def view(expression):
+        vscode.command("torch-dap: View Tensor")
+        vscode.answer("An expression", expression)
+        expect(vscode.viewer.locator("#name")).to_contain_text(expression)
+        return vscode.viewer
+
+    yield view
+    vscode.close_viewers()
+
+
+@pytest.mark.usefixtures("at_harm")
+class TestF5WithNoLaunchJson:
+    def test_it_stops_at_the_harm_with_a_report(self, vscode):
+        expect(vscode.peek).to_contain_text(f"train.py:{line_of(PROGRAM, 'origin')}")
+        expect(vscode.peek).to_contain_text("negative")
+
+    def test_it_takes_the_workspace_s_environment_and_logs_that(self, vscode):
+        said = f"The program uses {vscode.workspace}/.venv/bin/python"
+        line = vscode.until(lambda: [line for line in vscode.log().splitlines() if said in line], "the log")[0]
+        assert "from the workspace's virtual environment" in line
+
+    def test_the_origin_is_marked_and_one_click_away(self, vscode):
+        vscode.until(lambda: "origin: log" in vscode.text_after("margin.log()"), "the origin's mark")
+        vscode.editor.locator(".codelens-decoration a", has_text="Go to origin").click()
+        expect(vscode.page.locator("#status\\.editor\\.selection")).to_contain_text(f"Ln {line_of(PROGRAM, 'origin')},")
+
+    def test_summaries_stand_beside_the_lines_that_assigned_them(self, vscode):
+        expect(vscode.line("loss = loss_at(step)")).to_contain_text(spaced("loss: f32[] NaN×1"))
+        expect(vscode.line("field = torch.zeros")).to_contain_text(spaced("field: f32[4096,4096] NaN×1"))
+
+    def test_variables_show_the_operation_and_the_locals(self, vscode):
+        expect(vscode.scope("Operation")).to_be_visible()
+        vscode.expand(vscode.scope("Locals"))
+        expect(vscode.variable("scores")).to_contain_text("f32[2,3,6,6] -Inf×90")
+
+    def test_nothing_that_the_extension_carries_is_on_the_program_s_path(self, vscode):
+        vscode.evaluate("'found', [*filter(__import__('importlib.util').util.find_spec, ['pygls', 'attrs', 'torch'])]")
+        expect(vscode.console).to_contain_text("('found', ['torch'])")
+
+    @pytest.mark.usefixtures("view")
+    def test_one_nan_in_16_million_is_in_sight_and_a_key_away(self, vscode):
+        vscode.expand(vscode.scope("Locals"))
+        vscode.menu(vscode.variable("field"), "View Tensor")
+        expect(vscode.viewer.locator("#scale")).to_contain_text("1 cell =")
+        vscode.until(lambda: pixels(vscode, NAN_COLOUR) > 20, "the NaN's ring")
+        vscode.viewer.locator("#map").press("n")
+        expect(vscode.viewer.locator("#value")).to_have_text("[3001, 77] = NaN")
+        vscode.viewer.locator("#map").press("ArrowRight")
+        expect(vscode.viewer.locator("#value")).to_have_text("[3001, 78] = 0")
+        vscode.viewer.locator("#map").press("Shift+N")
+        expect(vscode.viewer.locator("#found")).to_have_text("NaN 1 of 1")
+        vscode.viewer.locator("#map").press_sequentially("+" * 10)
+        expect(vscode.viewer.locator("#scale")).to_be_empty()
+        vscode.until(lambda: pixels(vscode, NAN_COLOUR) > 1000, "the NaN's own cell")
+
+    def test_the_viewer_slices_any_rank_and_reads_the_value_under_the_pointer(self, view):
+        viewer = view("scores")
+        viewer.get_by_label("Index in dimension 0").last.fill("1")
+        viewer.locator("#map").press("PageDown")
+        expect(viewer.locator("#subscript")).to_have_text("[1, 1, :, :]")
+        expect(viewer.locator("#slice-counts")).to_have_text("21 finite, -Inf×15")
+        viewer.locator("#map").hover(position={"x": 150, "y": 30})
+        expect(viewer.locator("#value")).to_have_text("[1, 1, 0, 1] = -Inf")
+        viewer.get_by_label("Role of dimension 1").select_option("rows")
+        expect(viewer.locator("#subscript")).to_have_text("[1, :, 0, :]")
+
+    def test_image_mode_shows_colours(self, vscode, view):
+        view("photos").get_by_label("Image").check()
+        vscode.until(lambda: pixels(vscode, [255, 0, 0]) > 10_000, "a red picture")
+
+    def test_the_viewer_follows_the_theme(self, vscode, view):
+        view("field")
+        vscode.until(lambda: pixels(vscode, [42, 44, 49]) > 10_000, "dark zeros")
+        vscode.use_theme("Light Modern")
+        vscode.until(lambda: pixels(vscode, [240, 240, 240]) > 10_000, "light zeros")
+
+    def test_a_name_with_markup_stays_text_and_inline_scripts_are_refused(self, view):
+        viewer = view(f"named[{MARKUP!r}]")
+        expect(viewer.locator("#summary")).to_contain_text("f32[2]")
+        expect(viewer.locator("img")).to_have_count(0)
+        add_script = (
+            "body => { body.appendChild(document.createElement('script')).text = 'ran = 1'; return window.ran }"
+        )
+        assert viewer.locator("body").evaluate(add_script) is None
+
+    def test_the_viewer_says_why_it_cannot_show_something(self, view):
+        expect(view("step").locator("#trouble")).to_contain_text("not a tensor")
+
+    def test_save_writes_the_tensor(self, vscode):
+        vscode.expand(vscode.scope("Locals"))
+        vscode.menu(vscode.variable("scores"), "Save…")
+        file = vscode.workspace / "scores.pt"
+        expect(vscode.picker.locator("input")).to_have_value(str(file))
+        vscode.picker.get_by_text("OK", exact=True).click()
+        expect(vscode.console).to_contain_text("Saved")
+        assert torch.load(file).shape == (2, 3, 6, 6)
+
+    def test_the_lines_that_ran_get_inlay_hints(self, vscode):
+        vscode.until(lambda: "f32[4]" in vscode.line("margin = weight").inner_text(), "an inlay hint")
+
+
+class TestFurtherSessions:
+    @pytest.fixture(autouse=True)
+    def tidy_up(self, vscode):
+        yield
+        vscode.end_session()
+        vscode.command("Remove All Breakpoints")
+
+    def test_a_gutter_condition_then_a_watch_a_snapshot_and_a_refreshed_viewer(self, vscode, view):
+        vscode.menu(vscode.line_number(line_of(PROGRAM, "margin")), "Add Tensor Breakpoint…")
+        expect(vscode.picks.filter(has_text="absmax").first).to_be_visible()
+        vscode.answer("meets a condition", "absmx < 2")
+        expect(vscode.picks.first).to_contain_text("did you mean 'absmax'")
+        vscode.answer("meets a condition", "absmax < 2 and phase == 'forward'")
+        expect(vscode.picker).to_be_hidden()
+        press_f5(vscode)
+        vscode.expect_stop_at(line_of(PROGRAM, "margin"))
+        vscode.expand(vscode.scope("Locals"))
+        expect(vscode.variable("step").locator(".value")).to_have_text("1")
+
+        vscode.command("Remove All Breakpoints")
+        vscode.rows("call-stack").filter(has_text="<module>").first.click()
+        vscode.expand(vscode.scope("Locals"))
+        vscode.menu(vscode.variable("weight"), "Compare with Snapshot")
+        expect(vscode.notification("Choose Take Snapshot first")).to_be_visible()
+        vscode.menu(vscode.variable("weight"), "Take Snapshot")
+        expect(vscode.console).to_contain_text("Kept")
+        vscode.menu(vscode.variable("weight"), "Break on Value Change")
+        expect(vscode.rows("breakpoints").filter(has_text="weight")).to_be_visible()
+        viewer = view("weight")
+        expect(viewer.locator("#summary")).to_contain_text("0.9975")
+
+        vscode.press_toolbar("Continue")
+        vscode.expect_stop_at(line_of(PROGRAM, "update"))
+        expect(viewer.locator("#summary")).to_contain_text("0.995")
+        vscode.expand(vscode.scope("Locals"))
+        vscode.menu(vscode.variable("weight"), "Compare with Snapshot")
+        expect(vscode.console).to_contain_text("0.0025")
+
+    def test_restart_and_stop_here_reaches_the_origin_live(self, vscode):
+        press_f5(vscode)
+        vscode.editor.locator(".codelens-decoration a", has_text="Restart and stop here").click()
+        vscode.expect_stop_at(line_of(PROGRAM, "origin"))
+        expect(vscode.line("margin = weight")).to_contain_text(spaced("margin: f32[4] all -0.4962"))
+        expect(vscode.line("weight = torch")).not_to_contain_text("weight:")
+
+    def test_break_on_nan_here_from_the_run_menu_and_then_a_crash_of_the_adapter(self, vscode):
+        vscode.menu(vscode.line_number(line_of(PROGRAM, "origin")), "Break on NaN Here")
+        vscode.run_button.click()
+        vscode.expect_stop_at(line_of(PROGRAM, "origin"))
+        expect(vscode.variable("output")).to_contain_text("NaN×4")
+
+        (adapter,) = vscode.processes(lambda words: words[-1:] == ["adapter"] and words[-2].endswith("bundled"))
+        adapter.kill()
+        expect(vscode.notification("adapter stopped unexpectedly (SIGKILL")).to_contain_text("Start debugging again")
+        expect(vscode.toolbar).to_be_hidden()
+        expect(vscode.page.locator(".monaco-dialog-box")).to_have_count(0)
+
+
+def test_a_missing_interpreter_gets_a_notification_that_says_what_to_do(vscode):
+    configuration = {
+        "type": "torch-dap",
+        "request": "launch",
+        "name": "lost",
+        "program": "train.py",
+        "python": "no/python",
+    }
+    launch_json = vscode.workspace / ".vscode" / "launch.json"
+    launch_json.parent.mkdir()
+    launch_json.write_text(json.dumps({"configurations": [configuration]}))
+    try:
+        vscode.pick("debug lost", "lost")
+        notification = vscode.notification(
+            re.compile("Cannot run the Python .*no/python, from the launch configuration")
+        )
+        expect(notification.get_by_text("Set Interpreter")).to_be_visible()
+    finally:
+        launch_json.unlink()
