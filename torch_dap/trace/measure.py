@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..tensors.chunks import without_repeats
 from ..tensors.statistics import Statistics
-from ..tensors.values import readable
+from ..tensors.values import last_offset, readable
 from .schema import FINGERPRINT_PERIOD, FINGERPRINT_STAND_INS, FINGERPRINT_TURNS, Measures
 
 _CHUNK = 1 << 19
@@ -33,9 +33,9 @@ _scratch = threading.local()
 
 
 def measure(tensor: Tensor) -> Measures | None:
-    """None for a tensor with no values, such as a meta tensor."""
+    """None for a tensor with no values, such as a meta tensor, or with too many to read."""
     values = readable(tensor)
-    if values is None:
+    if values is None or (_is_vast(values) and _is_vast(without_repeats(values))):
         return None
     if tensor.layout is not torch.strided or values.numel() == 0 or values.dtype not in _PLAIN or _is_vast(values):
         return _measure_any(values, Statistics(tensor))
@@ -65,8 +65,8 @@ def rearranged(known: Measures, tensor: Tensor) -> Measures | None:
 
 
 def _is_vast(values: Tensor) -> bool:
-    """A broadcast tensor can have more elements than could ever be walked."""
-    return values.numel() > _MOST_REPEATED and 0 in values.stride()
+    """A view that repeats elements, as from `expand` or `unfold`, can have more than could ever be walked."""
+    return values.numel() > _MOST_REPEATED and values.numel() > last_offset(values) + 1
 
 
 def _fingerprint(values: Tensor) -> float:

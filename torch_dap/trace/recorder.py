@@ -114,7 +114,7 @@ class Recorder(Observer):
     def _start(self, writer: PartWriter) -> "Scribe":
         from .scribe import Scribe
 
-        self._scribe = Scribe(self._engine, writer, self._options)
+        self._scribe = Scribe(self._engine, writer, self._options, lambda: self.scope or self._engine.scope)
         return self._scribe
 
     def _open(self, part: str, is_worker: bool) -> PartWriter:

@@ -1,29 +1,27 @@
-"""Turns what the engine sees into rows. The one part of recording, with those it imports, that needs torch."""
+"""Turns what the engine sees into rows. It is imported only once the program has imported torch."""
 
 import math
-import sys
 import time
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from ..conditions.scope import ScopeSettings
 from ..engine.core import Engine
+from ..engine.facts import ParameterFacts, SubjectFacts, operand_of
 from ..engine.hits import Hit, Operand
-from ..engine.stacks import Author, Place, Stack
+from ..engine.operation import Operation
+from ..engine.scope import Scope
+from ..engine.stacks import Place
 from .keeper import Keeper
 from .measure import measure, rearranged
 from .options import RecordOptions
+from .places import Places
 from .schema import NEW_INF, NEW_NAN, PARAMETER, Measures
 from .storages import Key, Known, Memory, Storages
-from .writer import PartWriter, SiteKey
-
-if TYPE_CHECKING:
-    from ..engine.facts import ParameterFacts, SubjectFacts
-    from ..engine.operation import Operation
+from .writer import PartWriter
 
 # The output of these has the elements of the first input: in the same order, or in another.
 _SAME_ORDER = frozenset(
@@ -37,8 +35,9 @@ _BIRTHS_REMEMBERED = 4096
 
 
 class Scribe:
-    def __init__(self, engine: Engine, writer: PartWriter, options: RecordOptions) -> None:
-        self._engine, self._writer = engine, writer
+    def __init__(self, engine: Engine, writer: PartWriter, options: RecordOptions, scope: Callable[[], Scope]) -> None:
+        self._writer, self._scope = writer, scope
+        self._places = Places(writer, scope)
         self._keeper = Keeper(writer, options.values, engine.notice)
         self._storages = Storages()
         self._began = time.perf_counter()
@@ -51,11 +50,9 @@ class Scribe:
         self._parameters: dict[int, Key] = {}
         self._names: dict[int, str] = {}
         self._harmed_lines: set[Place | None] = set()
-        # The key of our entries in the memos of stacks, which outlive us.
-        self._token = object()
-        writer.describe(began=time.time(), torch=str(torch.__version__), scope=engine.scope.settings.to_json())
+        writer.describe(began=time.time(), torch=str(torch.__version__), scope=scope().settings.to_json())
 
-    def operation(self, operation: "Operation") -> None:
+    def operation(self, operation: Operation) -> None:
         started = self._now() - round(operation.seconds * 1e6)
         event, step, thread = self._writer.next_event, operation.step, operation.thread_name
         if operation.index != self._last_index.get(thread, 0) + 1:
@@ -71,7 +68,7 @@ class Scribe:
         outputs = [self._output(operation, subject, first) for subject in subjects]
         self._writer.event(
             step,
-            self._site(operation),
+            self._places.of_operation(operation),
             started,
             self._references([known.key for known in inputs.values()]),
             number=operation.index if operation.address else None,
@@ -82,26 +79,26 @@ class Scribe:
         for subject in subjects:
             self._keeper.offer("operation", subject, step, (event, subject.slot))
 
-    def birth(self, operation: "Operation") -> None:
+    def birth(self, operation: Operation) -> None:
         found = self._births.get((operation.step, operation.index, operation.thread_name))
-        for subject in operation.subjects if found else ():
-            if found and (flags := NEW_NAN * subject.new_nan | NEW_INF * subject.new_inf):
+        if found is None:
+            return
+        for subject in operation.subjects:
+            if flags := NEW_NAN * subject.new_nan | NEW_INF * subject.new_inf:
                 self._writer.flag(found[0], subject.slot, flags)
                 self._keeper.offer("operation", subject, operation.step, (found[0], subject.slot))
 
-    def parameters(self, kind: str, parameters: "Sequence[ParameterFacts]") -> None:
+    def parameters(self, kind: str, parameters: Sequence[ParameterFacts]) -> None:
         if not self._sees_everything():
             self._storages.epoch += 1
-        for facts in parameters:
-            words: Any = facts
-            event, at = self._writer.next_event, self._frames((facts.at,) if facts.at else (), facts.at)[1]
+        for facts, site in zip(parameters, self._places.of_parameters(kind, parameters), strict=True):
+            event = self._writer.next_event
             memory, view = self._storages.find(facts.parameter)
             memory.names[view] = facts.param
             known = self._refer(facts.t, facts.step, -1)
             self._add_row(0, facts.t, facts.param, known.measures)
-            site = SiteKey(kind, None, words.phase, facts.module, facts.param, facts.rank, None, False, at, at, at)
             inputs = self._references([known.key])
-            self._writer.event(facts.step, self._writer.site(site), self._now(), inputs, amount=getattr(facts, kind))
+            self._writer.event(facts.step, site, self._now(), inputs, amount=getattr(facts, kind))
             self._parameters[id(facts.t)] = (event, 0)
             self._keeper.offer(kind, facts, facts.step, (event, 0))
 
@@ -118,7 +115,7 @@ class Scribe:
             known = self._refer(hit.subject, hit.step, -1)
             self._add_row(0, hit.subject, None, known.measures)
             keys.append(known.key)
-        self._writer.event(hit.step, self._site_of_hit("harm", hit), self._now(), self._references(keys))
+        self._writer.event(hit.step, self._places.of_hit("harm", hit), self._now(), self._references(keys))
         self._writer.hit(event, False, {**hit.to_json(), "received": hit.received})
         line = hit.origin.place if hit.origin else None
         if line not in self._harmed_lines:
@@ -132,7 +129,7 @@ class Scribe:
         self._keep_operands(hit)
         self._writer.hit(self._writer.next_event - 1, True, hit.to_json())
 
-    def _inputs(self, operation: "Operation", subjects: "Sequence[SubjectFacts]") -> dict[str, Known]:
+    def _inputs(self, operation: Operation, subjects: Sequence[SubjectFacts]) -> dict[str, Known]:
         written = {id(output.tensor) for output in operation.outputs if output.is_written}
         largest = math.inf
         if operation.is_view or operation.name in _PICKERS:
@@ -167,7 +164,7 @@ class Scribe:
         memory.remember(view, known)
         return known
 
-    def _output(self, operation: "Operation", subject: "SubjectFacts", source: Known | None) -> Measures | None:
+    def _output(self, operation: Operation, subject: SubjectFacts, source: Known | None) -> Measures | None:
         tensor, event, name = subject.t, self._writer.next_event, operation.name
         memory, view = self._storages.find(tensor)
         same = source.measures if source and source.epoch == self._storages.epoch else None
@@ -196,7 +193,7 @@ class Scribe:
             layout = self._layouts[key] = self._writer.layout(dtype, tuple(shape), str(tensor.device), param)
         self._writer.tensor(slot, layout, PARAMETER * (type(tensor) is Parameter), producer, measures)
 
-    def _learn_names(self, operation: "Operation") -> None:
+    def _learn_names(self, operation: Operation) -> None:
         """Only while a module runs, since a model that is still being built would give other names."""
         for _, value in operation.inputs:
             if type(value) is Parameter:
@@ -207,10 +204,10 @@ class Scribe:
                     memory.names[view] = self._names.pop(id(value), None)
 
     def _note_birth(
-        self, operation: "Operation", event: int, inputs: dict[str, Known], outputs: list[Measures | None]
+        self, operation: Operation, event: int, inputs: dict[str, Known], outputs: list[Measures | None]
     ) -> None:
         """Whether it is a birth, and whether it does harm, the engine says later."""
-        keys = {name: known.key for name, known in inputs.items()}
+        keys = {operand_of(name, None).name: known.key for name, known in inputs.items()}
         for slot, output in enumerate(operation.outputs):
             keys[f"-> {output.name}"] = (event, slot)
         self._births[operation.step, operation.index, operation.thread_name] = (event, operation.address, keys)
@@ -230,7 +227,7 @@ class Scribe:
         if unrecorded:
             for slot, tensor in enumerate(unrecorded):
                 self._add_row(slot, tensor, None, measure(tensor))
-            event = self._writer.event(hit.step, self._site_of_hit("hit", hit), self._now())
+            event = self._writer.event(hit.step, self._places.of_hit("hit", hit), self._now())
             for slot, tensor in enumerate(unrecorded):
                 self._keeper.keep(hit.step, (event, slot), tensor)
         for (step, _, _), (_, address, keys) in self._births.items():
@@ -240,45 +237,15 @@ class Scribe:
                     if name in keys:
                         self._keeper.keep(step, keys[name], copy)
 
-    def _site(self, operation: "Operation") -> int:
-        sites = operation.stack.memo.setdefault(self._token, {})
-        words = (operation.name, operation.phase, operation.module, None, operation.rank, operation.thread_name)
-        key = (words, operation.live_stack, self._engine.scope)
-        if key not in sites:
-            stack, origin = self._frames(operation.stack.places, operation.place)
-            at = self._frames(operation.live_stack.places, operation.at)[1]
-            sites[key] = self._writer.site(SiteKey("operation", *words, operation.ignored, stack, origin, at))
-        return int(sites[key])
-
-    def _site_of_hit(self, kind: str, hit: Hit) -> int:
-        origin = hit.origin
-        at = self._frames(Stack.of(hit.frame or sys._getframe()).places, hit.at)[1]
-        stack, place = self._frames(origin.stack, origin.place) if origin else (None, None)
-        op, phase, module = (origin.op, origin.phase, origin.module) if origin else (None, None, None)
-        return self._writer.site(SiteKey(kind, op, phase, module, None, hit.rank, None, False, stack, place, at))
-
-    def _frames(self, places: Sequence[Place], shown: Place | None) -> tuple[int | None, int | None]:
-        """The ids of the innermost frame, and of the one that is shown."""
-        if shown is not None and shown not in places:
-            places = (shown,)
-        ids = self._writer.frames([(place.file, place.line, place.function) for place in reversed(places)])[::-1]
-        for place in places:
-            if place.author is Author.USER:
-                self._writer.keep_source(place.file)
-        return ids[0] if ids else None, None if shown is None else ids[list(places).index(shown)]
-
     def _references(self, keys: list[Key]) -> str:
         event = self._writer.next_event
         return f"[{','.join([f'[{event - other},{slot}]' for other, slot in keys])}]"
 
     def _sees_everything(self) -> bool:
-        return self._records_every_step and self._engine.check == "op" and self._engine.scope.settings == _NO_SCOPE
+        return self._records_every_step and self._scope().is_everywhere
 
     def _now(self) -> int:
         return round((time.perf_counter() - self._began) * 1e6)
-
-
-_NO_SCOPE = ScopeSettings()
 
 
 def _name(tensor: Tensor, memory: Memory, view: object) -> str | None:
@@ -289,11 +256,11 @@ def _spoiled(measures: Measures | None) -> bool:
     return measures is not None and bool(measures.nan_count or measures.posinf_count or measures.neginf_count)
 
 
-def _is_written(subject: "SubjectFacts") -> bool:
+def _is_written(subject: SubjectFacts) -> bool:
     return subject.output is not None and subject.output.is_written
 
 
-def _reinterprets(operation: "Operation", output: Tensor) -> bool:
+def _reinterprets(operation: Operation, output: Tensor) -> bool:
     """`view(dtype)` keeps the bits and changes the values."""
     return bool(operation.args[0].dtype is not output.dtype)
 

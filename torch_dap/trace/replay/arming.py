@@ -1,16 +1,13 @@
 """Turns the editor's requests into breakpoints."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from ...conditions import Condition, ConditionError, parse
 from ...conditions.gutter import tensor_condition
 from ..errors import TraceError
 from ..part import Part
 from .breakpoints import Breakpoint
-from .sources import Sources
-
-Json = dict[str, Any]
+from .sources import Json, Sources
 
 _PRESET_FILTERS = ("harm", "new_nan", "new_inf")
 

@@ -4,15 +4,14 @@ import os
 import re
 import traceback
 from collections.abc import Callable
-from typing import Any
 
 from ..errors import TraceError
-from ..events import Event, RecordedTensor
-from ..findings import headline, hit_for, operand_lines
+from ..events import Event
+from ..findings import hit_for
+from .console import look_up, run_command
 from .player import Player, Stop
+from .sources import Json
 from .views import Variables, stack_frames
-
-Json = dict[str, Any]
 
 _OFFERED = (
     *("supportsConfigurationDoneRequest", "supportsStepBack", "supportsStepInTargetsRequest"),
@@ -24,13 +23,6 @@ _WITHDRAWN = (
     *("supportsHitConditionalBreakpoints", "supportsLogPoints", "supportsDataBreakpoints", "supportsSetVariable"),
     *("supportsSetExpression", "supportsGotoTargetsRequest", "supportsCompletionsRequest", "supportsModulesRequest"),
 )
-_HELP = """\
-.producer [N]     go to the operation that produced input N (by default the first non-finite one, or the first)
-.origin           from a harm, go to the operation that began it
-.goto ADDRESS     go to an operation, such as 2:9
-.op               go to the next operation
-.break CONDITION  stop where it holds; .list shows these, and .clear [N] removes them
-The rows of the Operation scope can be named: output, inputs[0], output.absmax, address"""
 # A frame's id is its thread's times this, plus its depth.
 _FRAMES_PER_THREAD = 10_000
 
@@ -166,7 +158,7 @@ class Session:
         return {"targets": [{"id": n + 1, "label": f"producer of input {n}: {each}"} for n, each in producers if each]}
 
     def _on_goto_producer(self, arguments: Json) -> None:
-        tensor: RecordedTensor = self._variables.input_named(arguments["variablesReference"], arguments["name"])
+        tensor = self._variables.input_named(arguments["variablesReference"], arguments["name"])
         self._stopped(self._player.to_producer_of(tensor))
 
     def _on_pause(self, arguments: Json) -> None:
@@ -181,44 +173,12 @@ class Session:
     def _on_evaluate(self, arguments: Json) -> Json:
         text = arguments["expression"].strip()
         if text.startswith(".") and arguments.get("context", "repl") == "repl":
-            return {
-                "result": self._command(self._thread_of(arguments), *text[1:].partition(" ")[::2]),
-                "variablesReference": 0,
-            }
-        rows, row = self._variables.rows(self._event_of(arguments)), None
-        for name in re.findall(r"[^.\[\]\s]+", text.removeprefix("__operation__")) or [""]:
-            row = next((each for each in rows if each["name"].strip("[]") == name), None)
-            if row is None:
-                raise TraceError(f"{text} was not recorded: a trace holds operations, not variables (see .help)")
-            rows = self._variables.children(row["variablesReference"]) if row["variablesReference"] else []
-        assert row is not None
-        return {
-            "result": row["value"],
-            **{key: row[key] for key in ("variablesReference", "indexedVariables") if key in row},
-        }
-
-    def _command(self, thread: int, name: str, text: str) -> str:
-        player, text = self._player, text.strip()
-        moves: dict[str, Callable[[], Stop]] = {
-            "producer": lambda: player.to_producer(thread, _whole_number(text)),
-            "origin": lambda: player.to_origin(thread),
-            "goto": lambda: player.to_address(thread, text),
-            "op": lambda: player.step(thread, forward=True),
-        }
-        if name in moves:
-            self._stopped(stop := moves[name](), announce=True)
-            return "\n".join([headline(stop.event), *operand_lines(stop.event)])
-        if name == "break":
-            player.breakpoints.add(text)
-        elif name == "clear":
-            number = _whole_number(text)
-            player.breakpoints.typed = [each for each in player.breakpoints.typed if number not in (None, each.id)]
-        elif name == "help":
-            return _HELP
-        elif name != "list":
-            raise TraceError(f"a replay has no command .{name}; .help lists those it has")
-        listed = [f"{each.id}  {each.condition.text}" for each in player.breakpoints.typed if each.condition]
-        return "\n".join(listed) or "No conditions are set."
+            answer, stop = run_command(self._player, self._thread_of(arguments), text)
+            if stop is not None:
+                self._stopped(stop, announce=True)
+            return {"result": answer, "variablesReference": 0}
+        row = look_up(self._variables, self._event_of(arguments), text)
+        return {"result": row["value"], **{key: row[key] for key in row if key not in ("name", "value")}}
 
     def _thread_of(self, arguments: Json) -> int:
         if arguments.get("frameId") is not None:
@@ -248,9 +208,3 @@ class Session:
         if text not in self._said:
             self._said.add(text)
             self._afterwards.append(("output", {"category": "important", "output": text + "\n"}))
-
-
-def _whole_number(text: str) -> int | None:
-    if text and not text.isdecimal():
-        raise TraceError(f"{text!r} is not a number")
-    return int(text) if text else None

@@ -9,12 +9,11 @@ from ..errors import TraceError
 from ..events import Event, RecordedTensor
 from ..fields import is_missing
 from ..sites import Frame
-from .sources import Sources
+from .sources import Json, Sources
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-Json = dict[str, Any]
 Children = Callable[[int, int], list[Json]]
 """Gives at most so many rows from a start."""
 
@@ -63,9 +62,9 @@ class Variables:
         return inputs[name]
 
     def scope(self, event: Event) -> int:
-        return self._listing(lambda: self.rows(event))
+        return self._listing(lambda: self._rows(event))
 
-    def rows(self, event: Event) -> list[Json]:
+    def _rows(self, event: Event) -> list[Json]:
         words = {name: getattr(event, name) for name in ("op", "path", "address", "step", "rank", "phase", "module")}
         words.update({"param": event.param, event.kind: event.amount, "seconds": event.duration})
         outputs = event.outputs
