@@ -43,6 +43,14 @@ def test_counts_come_straight_after_the_shape():
     assert summarize(tensor) == "f32[4,16,100] NaN×1 +Inf×2 -Inf×3 -1…1 mean=0.0009083 std=0.577 ████████ cpu"
 
 
+def test_a_view_that_overlaps_itself_without_end_is_not_read():
+    assert brief(torch.ones(2**21).unfold(0, 2**20, 1)) == "f32[1048577,1048576] (too large to read)"
+
+
+def test_a_narrow_range_gets_the_digits_that_tell_its_ends_apart():
+    assert brief(torch.tensor([1.00001, 1.00002])) == "f32[2] 1.00001…1.00002"
+
+
 def test_a_histogram_says_when_it_is_sampled_and_the_counts_never_are():
     tensor = torch.linspace(0, 1, 10**6) ** 4
     tensor[777_777] = math.nan

@@ -63,9 +63,9 @@ def assert_expressions_work(panel, rows, depth):
 
 def test_a_tensor_opens_to_its_statistics_locations_values_gradient_and_storage(visit):
     panel = visit("tensors")
-    assert_golden(
-        "tensors", panel.text(["x"], 4) + panel.text(["weight", "loss", "array"], 2, shut=("raw", "statistics"))
-    )
+    text = panel.text(["x"], 4, shut=("raw", "origin", "shared with row", "shared with array", "[0]"))
+    text += panel.text(["weight", "loss", "array"], 2, shut=("raw", "statistics"))
+    assert_golden("tensors", re.sub(r"origin: .*", "origin: (the engine's words)", text))
 
 
 def test_variables_watch_and_hover_show_the_same_summary(visit):
@@ -137,7 +137,7 @@ def test_a_module_shows_its_children_tensors_and_gradient_norms(visit):
 
 def test_an_optimizer_shows_its_settings_and_its_state_by_name(visit):
     panel = visit("models")
-    assert panel.row("optimizer", "param_groups[0]")["value"].startswith("lr=0.125 betas=(0.9, 0.999) eps=1e-8 ")
+    assert panel.row("optimizer", "param_groups[0]")["value"].startswith("lr=0.125 betas=(0.5, 0.5) eps=1e-8 ")
     # The settings differ between versions of torch.
     lines = panel.text(["optimizer"], 2, shut=("raw", "param_groups[0]")).splitlines(keepends=True)
     assert_golden("optimizer", "".join(line for line in lines if "betas" not in line))
@@ -294,7 +294,7 @@ def test_a_value_that_cannot_be_set_is_refused_with_its_cause(visit, path, value
 def test_looking_changes_nothing(visit):
     panel = visit("untouched")
     rows = {name: panel.row(name) for name in ("weight", "hidden", "model", "optimizer")}
-    assert rows["hidden"]["value"].startswith("f32[100000] -Inf×1 -11.51…0 mean=-1 ")
+    assert rows["hidden"]["value"].startswith("f32[100000] -Inf×1 -11.51…0 mean=-0.9999 ")
     assert not [row for _, row in panel.walk(rows, 2, shut=()) if "could not describe" in row["value"]]
     panel.stop.console(".snap seen model")
     panel.stop.evaluate("hidden", "clipboard")

@@ -44,6 +44,28 @@ def test_a_late_request_still_reads_a_few_small_tensors_and_says_what_it_left():
     assert line([torch.ones(1) for _ in range(300)], late_reader()).endswith("… 300 in all] · not all checked")
 
 
+def test_checking_a_large_model_leaves_time_for_the_tensors_beside_it():
+    reader = late_reader()
+    line(nn.ParameterList(torch.ones(1) for _ in range(300)), reader)
+    assert line(torch.ones(3), reader) == "f32[3] all 1 cpu"
+
+
+def test_a_property_runs_only_on_a_click():
+    layer = nn.utils.parametrizations.spectral_norm(nn.Linear(2, 2))
+    runs = []
+    layer.parametrizations.weight.register_forward_hook(lambda *_: runs.append(1))
+    weight = inside(layer, "raw")["weight"].view
+    assert (weight.make(Reader()), runs) == (None, [])
+    assert weight.make(Reader(patient=True)).text(Reader()).line.startswith("f32[2,2] ")
+    assert runs == [1]
+
+
+def test_a_layer_that_is_still_being_built_has_a_row():
+    layer = nn.Linear.__new__(nn.Linear)
+    nn.Module.__init__(layer)
+    assert line(layer) == "Linear · 0 params · train"
+
+
 def test_a_container_too_long_to_check_says_so():
     assert line([torch.ones(1)] * 10**6).endswith("… 1,000,000 in all] · not all checked")
 

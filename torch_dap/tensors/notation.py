@@ -16,8 +16,8 @@ class Counts(Protocol):
     def neginf_count(self) -> int: ...
 
 
-def number(x: complex) -> str:
-    """Four significant digits; integers and booleans in full."""
+def number(x: complex, digits: int = 4) -> str:
+    """To that many significant digits; integers and booleans in full."""
     if isinstance(x, int):
         return str(x)
     if isinstance(x, complex):
@@ -25,9 +25,9 @@ def number(x: complex) -> str:
         return f"{number(x.real)}{'' if imaginary.startswith('-') else '+'}{imaginary}j"
     if not math.isfinite(x):
         return "NaN" if math.isnan(x) else "Inf" if x > 0 else "-Inf"
-    if 9999.5 <= abs(x) < 1e6:
+    if 10**digits - 0.5 <= abs(x) < 1e6:
         return f"{x:.0f}"
-    return re.sub(r"e\+?(-?)0*", r"e\1", f"{x + 0.0:.4g}")
+    return re.sub(r"e\+?(-?)0*", r"e\1", f"{x + 0.0:.{digits}g}")
 
 
 def index_text(index: tuple[object, ...]) -> str:

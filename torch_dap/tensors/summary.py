@@ -24,6 +24,8 @@ __all__ = [
 ]
 
 _BINS = 8
+# Overlapping strides can make, from little memory, more elements than could be read in a day.
+MOST_ELEMENTS = 1 << 36
 _HISTOGRAM_MINIMUM = 32
 _HISTOGRAM_SAMPLE = 1 << 14
 _SHORT_PREFIXES = {"bfloat": "bf", "float": "f", "complex": "c", "uint": "u", "int": "i"}
@@ -36,10 +38,7 @@ def summarize(tensor: Tensor, statistics: Statistics | None = None) -> str:
 
 def brief(tensor: Tensor, statistics: Statistics | None = None) -> str:
     """`f32[8,4] NaN×1 -301.2…412.6`"""
-    statistics = statistics or Statistics(tensor)
-    if not statistics.has_values:
-        return f"{type_and_shape(tensor)} no values"
-    return " ".join([type_and_shape(tensor), *nonfinite_counts(statistics), *_extent(statistics)])
+    return " ".join([type_and_shape(tensor), *contents(statistics or Statistics(tensor), in_full=False)])
 
 
 def type_and_shape(tensor: Tensor) -> str:
@@ -52,13 +51,15 @@ def dtype_name(dtype: torch.dtype) -> str:
     return re.sub(r"^(bfloat|float|complex|uint|int)(?=\d)", lambda match: _SHORT_PREFIXES[match[1]], name)
 
 
-def contents(statistics: Statistics) -> list[str]:
+def contents(statistics: Statistics, in_full: bool = True) -> list[str]:
     """The words of a summary that come from reading elements."""
     if not statistics.has_values:
         return ["no values"]
+    if statistics.cost > MOST_ELEMENTS:
+        return ["(too large to read)"]
     words = [*nonfinite_counts(statistics), *_extent(statistics)]
     low, high = statistics.finite_range
-    if low < high:
+    if in_full and low < high:
         words += [f"mean={number(statistics.mean)}", f"std={number(statistics.std)}", *histogram(statistics)]
     return words
 
@@ -105,7 +106,8 @@ def _extent(statistics: Statistics) -> list[str]:
     if math.isnan(low):
         return []
     if low < high:
-        return [f"{number(low)}…{number(high)}"]
+        digits = next(digits for digits in range(4, 18) if number(low, digits) != number(high, digits))
+        return [f"{number(low, digits)}…{number(high, digits)}"]
     if statistics.count == 1:
         return [number(low)]
     return [f"{'others' if statistics.nonfinite else 'all'} {number(low)}"]

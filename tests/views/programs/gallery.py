@@ -75,7 +75,7 @@ def tensors():
 
 def models():
     model = Net()
-    optimizer = torch.optim.AdamW(model.parameters(), lr=0.125, weight_decay=0)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.125, betas=(0.5, 0.5), weight_decay=0)
     model(torch.arange(8.0).view(2, 4)).sum().backward()
     optimizer.step()
     model.reset()

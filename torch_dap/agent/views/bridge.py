@@ -10,7 +10,7 @@ from .elements import Element, Slice
 from .paging import Page, rows_of
 from .pydevd_internals import Json, Variable, current_request, intercept
 from .reader import Reader
-from .view import Computed, Label, Place, Row, Text, View
+from .view import Computed, Label, Place, Row, Text, View, first_line
 
 # DAP's limit. A view with more items is opened by ranges.
 _MOST_INDEXED = 2**31 - 1
@@ -121,5 +121,4 @@ def _child_named(variable: Any, name: str) -> Any:
 
 
 def _failure(error: Exception) -> str:
-    cause = str(error).partition("\n")[0]
-    return f"torch-dap could not describe this: {type(error).__name__}: {cause}"
+    return f"torch-dap could not describe this: {type(error).__name__}: {first_line(error)}"

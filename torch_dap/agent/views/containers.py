@@ -28,7 +28,7 @@ _ENTRIES_PROBED = 60
 _VALUES_PROBED = 600
 _VALUES_CHECKED = 5000
 _PREVIEW_LENGTH = 200
-_BRACKETS: dict[Any, tuple[str, str]] = {list: ("[", "]"), tuple: ("(", ")"), deque: ("[", "]")}
+_BRACKETS: dict[Any, tuple[str, str]] = {list: ("[", "]"), tuple: ("(", ")"), deque: ("[", "]"), set: ("{", "}")}
 _SCALARS = frozenset({int, float, bool, str, bytes, complex, type(None)})
 
 
@@ -72,7 +72,7 @@ class ContainerView(View):
         walk = _walk(self._container, None)
         hidden = [
             (path, item)
-            for path, item in islice(walk, 0 if reader.is_spent else _VALUES_CHECKED)
+            for path, item in islice(walk, _VALUES_CHECKED if reader.can_check else 0)
             if id(item) not in shown
         ]
         health = reader.health((path, item) for path, item in hidden if is_tensor_like(item))
@@ -122,7 +122,7 @@ def _contents(value: Any) -> _Contents | None:
         return _Contents(f"{name}(", ")", "=", len(fields), zip(fields, tuple.__iter__(value), strict=False))
     for base, (opening, closing) in _BRACKETS.items():
         if issubclass(kind, base):
-            prefix = "" if kind in (list, tuple) else f"{name} "
+            prefix = "" if kind in (list, tuple, set) else f"{name} "
             return _Contents(prefix + opening, closing, None, base.__len__(value), enumerate(base.__iter__(value)))
     if kind is SimpleNamespace:
         members = dict(vars(value))

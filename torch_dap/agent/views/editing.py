@@ -70,6 +70,7 @@ def _assign(target: Any, index: Any, value: Any) -> None:
     import torch
 
     from ...tensors.privacy import unobserved
+    from .view import first_line
 
     try:
         if not isinstance(target, torch.Tensor):
@@ -83,7 +84,7 @@ def _assign(target: Any, index: Any, value: Any) -> None:
             # Through .data, so that a backward which saved this tensor still runs, with the new value.
             target.data[index] = value
     except (TypeError, ValueError, RuntimeError, IndexError, OverflowError) as error:
-        raise UserError(f"Not set: {str(error).splitlines()[0]}") from None
+        raise UserError(f"Not set: {first_line(error)}") from None
 
 
 def _holds_fractions(tensor: Any) -> bool:

@@ -1,13 +1,15 @@
 """The row of a `torch.nn.Module`, and the rows inside it."""
 
+import inspect
 import math
 from collections.abc import Iterator
-from functools import cached_property
+from contextlib import suppress
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
+from ...tensors.caching import once
 from ...tensors.summary import nonfinite_counts, number
 from ...tensors.values import gradient_of
 from .attributes import raw_row
@@ -36,7 +38,8 @@ class ModuleView(View):
         # Only torch's own layers: a user's extra_repr could do anything, and a container's lists all it holds.
         home = type(self._module).extra_repr.__module__
         if home.startswith("torch.nn.modules.") and not home.endswith(".container"):
-            words += filter(None, [self._module.extra_repr()])
+            with suppress(AttributeError):  # Its __init__ has not finished.
+                words += filter(None, [self._module.extra_repr()])
         return Text(" · ".join(words))
 
     def console_text(self, reader: Reader) -> Text:
@@ -67,18 +70,22 @@ class ModuleView(View):
         public = {
             name: value for name, value in vars(module).items() if not name.startswith("_") and name != "training"
         }
-        rows += [Row(name, value, attribute(expression, name)) for name, value in public.items()]
+        rows += [
+            Row(name, value, attribute(expression, name))
+            for name, value in public.items()
+            if not inspect.isroutine(value)
+        ]
         return [*rows, raw_row(module, expression)]
 
-    @cached_property
+    @once
     def _modules(self) -> list[tuple[str, Module]]:
         return list(Module.named_modules(self._module))
 
-    @cached_property
+    @once
     def _parameters(self) -> list[tuple[str, Tensor]]:
         return list(Module.named_parameters(self._module))
 
-    @cached_property
+    @once
     def _buffers(self) -> list[tuple[str, Tensor]]:
         return list(Module.named_buffers(self._module))
 
@@ -103,7 +110,7 @@ class ModuleView(View):
         others = sum(getattr(module, "training", training) != training for _, module in self._modules)
         return f"{mode} ({others} in {other})" if others else mode
 
-    @cached_property
+    @once
     def _expressions(self) -> dict[str, str | None]:
         """The expression for each module inside, by dotted name."""
         expressions = {"": self._place.expression}

@@ -1,7 +1,6 @@
 """The row of an optimizer: its settings, and its state by parameter name."""
 
 from collections.abc import Iterator
-from functools import cached_property
 from types import FrameType, ModuleType
 from typing import Any
 
@@ -9,6 +8,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
+from ...tensors.caching import once
 from ...tensors.summary import number
 from ...tensors.values import readable
 from .attributes import raw_row
@@ -95,7 +95,7 @@ class OptimizerView(View):
             return str(group["param_names"][index])
         return self._names.get(id(group["params"][index]), f"group {position}, parameter {index}")
 
-    @cached_property
+    @once
     def _names(self) -> dict[int, str]:
         """Parameter names by id, from the modules that the stack can reach, the one that covers most first."""
         wanted = {id(parameter) for group in self._optimizer.param_groups for parameter in group["params"]}

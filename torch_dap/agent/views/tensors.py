@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...tensors.statistics import Statistics
-from ...tensors.summary import brief, contents, grad_fn_name, marks, nonfinite_counts, number, type_and_shape
+from ...tensors.summary import contents, grad_fn_name, marks, nonfinite_counts, number, type_and_shape
 from ...tensors.values import gradient_of
 from .annotations import axis_note
 from .attributes import raw_row
@@ -41,7 +41,7 @@ class TensorView(View):
         if statistics := reader.statistics(self._value, SUMMARY):
             words = contents(statistics)
         elif statistics := reader.statistics(self._value, CHECK):
-            words, is_partial = [*brief(self._form, statistics).split()[1:], "(mean and std not computed)"], True
+            words, is_partial = [*contents(statistics, in_full=False), "(mean and std not computed)"], True
         else:
             words, is_partial = ["(too large to read)" if reader.is_patient else "(not read)"], True
         counts = len(nonfinite_counts(statistics)) if statistics else 0

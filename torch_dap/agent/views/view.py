@@ -119,6 +119,10 @@ def fact(name: str, line: str, expression: str | None = None) -> Row:
     return Row(name, expression=expression, view=Label(line))
 
 
+def first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0]
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
