@@ -63,6 +63,6 @@ def test_many_programs_leave_a_bounded_number_of_files():
 def test_endless_workers_add_a_file_only_for_a_finding():
     for _ in range(cache.MAX_FILES_OF_PROGRAM + 5):
         write("train.py", started=100)
-    write("train.py", started=100, findings=[Finding(2, "NaN", True, "log", None, None, None)])
+    write("train.py", started=100, findings=[Finding(2, "NaN", True, "log", "forward", None, None, None)])
     assert len(os.listdir(cache.folder())) == cache.MAX_FILES_OF_PROGRAM + 1
     assert list(observed().findings) == [1]

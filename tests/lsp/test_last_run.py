@@ -4,12 +4,15 @@ import asyncio
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import pytest_asyncio
 from lsprotocol import types
+from pygls.uris import to_fs_path
 
 from tests.lsp.editor import Editor
+from tests.support.dap import Client
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
@@ -172,6 +175,57 @@ async def test_a_run_is_shown_while_it_waits_at_a_hit_and_a_rerun_replaces_it(ed
     assert run(editor, folder / "train.py").returncode == 0
     assert not await buffer.diagnostics()
     assert (await buffer.hints())["return variance.sum(-1)"] == "f32[10]"
+
+
+SHAPES = """\
+import numpy, torch
+from torch import nn
+tower = nn.Sequential(*[nn.Linear(4, 4) for _ in range(40)], nn.Tanh(), nn.Linear(4, 1))
+def grow(x):
+    return x.repeat(2, 1)
+x = torch.ones(3, 4)
+deep = tower(x)
+mixed = (tower(x) - tower(x * 2)).square().sum(1)
+for _ in range(3):
+    x = grow(x)
+    y = x + 1
+wrapped = x.T @ torch.mul(
+    x[:, :1], 2)
+loaded = torch.from_numpy(numpy.float32([1, numpy.nan]))
+(loaded * deep).sum().item()
+root = torch.zeros(2, requires_grad=True).sqrt()
+root.sum().backward()
+"""
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def shapes(editor, tmp_path_factory):
+    program = tmp_path_factory.mktemp("shapes") / "shapes.py"
+    program.write_text(SHAPES)
+    assert run(editor, "--keep-going", program).returncode == 3
+    return editor.open(program)
+
+
+async def test_a_hint_is_the_final_result_of_the_first_pass_however_the_line_gets_there(shapes):
+    assert (await shapes.hints()).items() >= {
+        "deep = tower(x)": "f32[3,1]",
+        "mixed = (tower(x) - tower(x * 2)).square().sum(1)": "f32[3]",
+        "return x.repeat(2, 1)": "f32[6,4]",
+        "x = grow(x)": "f32[6,4]",
+        "wrapped = x.T @ torch.mul(": "f32[4,1]",
+    }.items()
+
+
+@pytest.mark.slow
+async def test_break_here_stops_a_debug_session_at_origins_in_data_and_in_backward(shapes):
+    wanted = [(await shapes.actions(line))[0].command.arguments[0] for line in ("loaded =", "root =")]
+    breakpoints = [{"line": where["line"], "condition": where["condition"]} for where in wanted]
+    with Client() as debugger:
+        debugger.launch(Path(to_fs_path(shapes.uri)), breakpoints=breakpoints, filters=[])
+        for where in wanted:
+            stop = debugger.wait_for_stop()
+            assert stop.hit["origin"]["line"] == where["line"]
+            stop.resume()
 
 
 @pytest.mark.slow

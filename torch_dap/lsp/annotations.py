@@ -73,9 +73,7 @@ def actions(document: Document, observed: Observed, chosen: types.Range, break_c
             continue
         about = [_diagnostic(document, row, finding)]
         title = "Break here when the NaN or Inf appears"
-        # Not `new_nan`, which misses a value that comes from data or from a mask.
-        condition = f"tensor: nonfinite and op == {finding.op!r}"
-        where = {"uri": document.uri, "line": row + 1, "condition": condition, "address": finding.address}
+        where = {"uri": document.uri, "line": row + 1, "condition": _condition_for(finding), "address": finding.address}
         command = types.Command(title=title, command=break_command, arguments=[where])
         offered.append(types.CodeAction(title, types.CodeActionKind.QuickFix, about, command=command))
         if _can_take_comment(document.lines[row]):
@@ -84,6 +82,13 @@ def actions(document: Document, observed: Observed, chosen: types.Range, break_c
             title = "Ignore NaN and Inf from this line"
             offered.append(types.CodeAction(title, types.CodeActionKind.QuickFix, about, edit=edit))
     return offered
+
+
+def _condition_for(finding: Finding) -> str:
+    if finding.phase == "backward":  # Its `op` is the forward operation, which backward does not run.
+        return "tensor: (new_nan or new_inf) and phase == 'backward'"
+    # Not `new_nan`, which misses a value that comes from data or from a mask.
+    return f"tensor: nonfinite and op == {finding.op!r}"
 
 
 def _can_take_comment(line: str) -> bool:

@@ -59,15 +59,10 @@ class Journal:
             lines = self._texts[path]
         return lines[line - 1] if 0 < line <= len(lines) else None
 
-    def wants_sighting(self, path: str, line: int, step: int) -> bool:
-        if self.text_of(path, line) is None:
-            return False
-        # A branch first taken in a later step comes without the operations after it, which were seen before.
-        earlier = self._observations.sources[path].sightings.get(line)
-        return earlier.step == step if earlier else self._sighting_count < _MAX_SIGHTINGS
-
     def add_sighting(self, path: str, sighting: Sighting) -> None:
         with self._lock:
+            if self.text_of(path, sighting.line) is None or self._sighting_count >= _MAX_SIGHTINGS:
+                return
             sightings = self._observations.sources[path].sightings
             self._sighting_count += sighting.line not in sightings
             sightings[sighting.line] = sighting

@@ -31,6 +31,7 @@ class Finding:
     message: str
     did_harm: bool
     op: str
+    phase: str
     address: str | None
     at_file: str | None
     at_line: int | None
