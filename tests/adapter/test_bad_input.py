@@ -174,6 +174,8 @@ def test_every_request_is_answered_and_the_session_goes_on():
                     client.request("threads")
                 except (AssertionError, Refused) as error:
                     raise AssertionError(f"{command} {arguments}") from error
+        with pytest.raises(Refused, match="SystemExit"):
+            stop.console("raise SystemExit")
         assert stop.console("number") == "0"
         # debugpy's answers to nonsense are its own affair.
         client.connection.violations.clear()

@@ -102,14 +102,12 @@ def test_no_hit_is_lost_when_two_threads_hit_at_once():
 @pytest.mark.stepping
 def test_a_hit_on_autograds_own_thread_shows_the_frames_that_wait_for_it():
     with Client() as client:
-        client.launch(
-            PROGRAMS / "autograd_thread.py", breakOn="absmax == 12345 and phase == 'backward' and op == 'mul'"
-        )
+        client.launch(PROGRAMS / "autograd_thread.py", breakOn="absmax == 7000 and op == 'mul'")
         stop = client.wait_for_stop()
         assert stop.console("__import__('threading').current_thread().name") != "'MainThread'"
-        assert (stop.is_at("inner"), stop.console("ctx.depth")) == (True, "0")
+        assert (stop.is_at("backward"), stop.console("seed.item()")) == (True, "7.0")
         assert stop.scope("Operation")["output"]["value"].startswith("f32[1]")
         stop = stop.step("next")
-        assert (stop.reason, stop.console("ctx.depth")) == ("step", "0")
+        assert (stop.reason, stop.is_at("finished")) == ("step", True)
         stop.resume()
         assert client.wait_for_exit() == 0

@@ -1,5 +1,7 @@
 """Live frames: whose they are, and how to lend them to another thread."""
 
+import itertools
+import sys
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
@@ -22,10 +24,10 @@ def package_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
-def runs_for_us(frame: FrameType) -> bool:
-    """Whether this is library code that runs only because the engine does. A step or a pause must not end there."""
+def is_in_our_helper() -> bool:
+    """Whether pydevd is tracing library code that runs only because the engine does. No step must end there."""
     callee = OWN_PACKAGE
-    for each in frames_from(frame):
+    for each in itertools.dropwhile(pydevd_internals.is_hidden, frames_from(sys._getframe(1))):
         if pydevd_internals.is_user_code(each):
             return False
         if each.f_globals.get("__name__") == _RUN_FOR_ANY_MODE:

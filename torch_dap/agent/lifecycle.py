@@ -105,6 +105,7 @@ def _install() -> None:
     if sightings is None:
         engine.add_observer(sightings := Sightings())
     stopping.before_stop += [operation_step.cancel_for_this_thread, sightings.flush]
+    pydevd_internals.answer_failed_requests()
     pydevd_internals.around_pauses(stopping.handle_pause)
     pydevd_internals.on_detach(notices.contained()(end_session))
     pydevd_internals.on_connection_lost(notices.contained()(end_session))

@@ -21,6 +21,8 @@ _CONSTANTS = "_pydevd_bundle.pydevd_constants"
 _COMMANDS = "_pydevd_bundle.pydevd_comm_constants"
 _THREAD_INFO = "_pydevd_bundle.pydevd_additional_thread_info:set_additional_thread_info"
 _READER = "_pydevd_bundle.pydevd_comm:ReaderThread"
+_QUEUED = "_pydevd_bundle.pydevd_comm:InternalThreadCommand"
+_PROCESSOR = "_pydevd_bundle.pydevd_process_net_command_json:PyDevJsonCommandProcessor"
 
 AGENT = "tensor features"
 STOPS = "tensor breakpoints"
@@ -30,6 +32,7 @@ _NEEDS = {
         "pydevd:get_global_debugger",
         "pydevd:send_json_message",
         "pydevd:PYDEV_FILE",
+        "pydevd:PyDB.set_suspend",
         "pydevd:PyDB.do_wait_suspend",
         "pydevd:PyDB.on_disconnect",
         "pydevd:PyDB.get_file_type",
@@ -38,6 +41,8 @@ _NEEDS = {
         "pydevd_file_utils:map_file_to_client",
         "pydevd_file_utils:map_file_to_server",
         "_pydevd_bundle.pydevd_api:PyDevdAPI.set_dont_trace_start_end_patterns",
+        _PROCESSOR,
+        f"{_QUEUED}.do_it",
         f"{_READER}._terminate_on_socket_close",
         f"{_CONSTANTS}:get_current_thread_id",
         f"{_CONSTANTS}:EXCEPTION_TYPE_UNHANDLED",
@@ -51,7 +56,6 @@ _NEEDS = {
         f"{_FRAMES}:_ObjectVariable.get_child_variable_named",
     ),
     STOPS: (
-        "pydevd:PyDB.set_suspend",
         "pydevd:PyDB.notify_thread_created",
         "pydevd:PyDB.enable_tracing",
         "pydevd:PyDB.set_trace_for_frame_and_parents",
@@ -95,13 +99,38 @@ def _wrap(owner: str, name: str, wrapper: Callable[..., Any]) -> None:
 
 
 def send_event(name: str, body: dict[str, Any]) -> None:
-    _get("pydevd:send_json_message")({"type": "event", "event": name, "body": body})
+    _send({"type": "event", "event": name, "body": body})
+
+
+def _send(message: dict[str, Any]) -> None:
+    _get("pydevd:send_json_message")(message)
 
 
 def send_without_delay() -> None:
     """pydevd writes header and body apart, so Nagle's algorithm holds each reply 40 ms. Only speed is at stake."""
     with contextlib.suppress(AttributeError, OSError):
         _debugger().writer.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+
+def answer_failed_requests() -> None:
+    """As it comes, pydevd drops the connection when a handler raises, and never answers `exit()` in the console."""
+
+    def answer(original: Callable[..., Any], owner: Any, *arguments: Any) -> Any:
+        candidates = (*arguments, *(getattr(owner, "args", None) or ()))
+        request = next((each for each in candidates if getattr(each, "type", None) == "request"), None)
+        try:
+            return original(owner, *arguments)
+        except (Exception, SystemExit) as error:
+            if request is None:
+                raise
+            failure = {"success": False, "message": f"{type(error).__name__}: {error}", "body": {}}
+            _send({"type": "response", "request_seq": request.seq, "command": request.command, **failure})
+            return None
+
+    _wrap(_QUEUED, "do_it", answer)
+    for name in dir(_get(_PROCESSOR)):
+        if name.startswith("on_") and name.endswith("_request"):
+            _wrap(_PROCESSOR, name, answer)
 
 
 def on_detach(callback: Callable[[], None]) -> None:
@@ -153,7 +182,8 @@ def is_hidden(frame: FrameType) -> bool:
 
 
 def is_user_code(frame: FrameType) -> bool:
-    return not is_hidden(frame) and bool(_debugger().in_project_scope(frame))
+    debugger = _debugger()
+    return debugger is not None and not is_hidden(frame) and bool(debugger.in_project_scope(frame))
 
 
 # Threads and stops
@@ -176,10 +206,10 @@ def current_thread_id() -> int:
 
 @dataclass(frozen=True)
 class Pause:
-    #: Blocks until the editor resumes. If it is not called, the thread stops at the next line that pydevd traces.
+    #: Blocks until the editor resumes. If it is not called, the step or pause goes on to the next traced line.
     wait: Callable[[], None]
-    frame: FrameType
-    at_breakpoint: bool
+    #: A step or a pause, as against a breakpoint or an exception.
+    is_movable: bool
     exception: BaseException | None
     uncaught: bool
 
@@ -187,26 +217,37 @@ class Pause:
 def around_pauses(handle: Callable[[Pause], None]) -> None:
     """Calls `handle` on each thread that stops, for whatever reason."""
     breakpoints = (_get(f"{_COMMANDS}:CMD_SET_BREAK"), _get(f"{_COMMANDS}:CMD_SET_FUNCTION_BREAK"))
+    ending_steps: dict[int, Callable[[], None]] = {}
+
+    def set_suspend(original: Callable[..., None], *arguments: Any, **options: Any) -> None:
+        mark = functools.partial(original, *arguments, **options)
+        # Given only at the end of a step, and then `do_wait_suspend` comes next.
+        if "original_step_cmd" in options:
+            ending_steps[threading.get_ident()] = mark
+        else:
+            mark()
 
     def do_wait_suspend(
         original: Callable[..., None],
-        db: Any,
+        debugger: Any,
         thread: Any,
         frame: Any,
         event: str,
-        arg: Any,
-        exception_type: Any = None,
+        argument: Any,
+        exception_type: str | None = None,
     ) -> None:
-        handle(
-            Pause(
-                wait=functools.partial(original, db, thread, frame, event, arg, exception_type),
-                frame=frame,
-                at_breakpoint=getattr(thread, "stop_reason", None) in breakpoints,
-                exception=arg[1] if event == "exception" and arg is not None else None,
-                uncaught=exception_type == _get(f"{_CONSTANTS}:EXCEPTION_TYPE_UNHANDLED"),
-            )
-        )
+        mark = ending_steps.pop(threading.get_ident(), None)
 
+        def wait() -> None:
+            if mark is not None:
+                mark()
+            original(debugger, thread, frame, event, argument, exception_type)
+
+        exception = argument[1] if event == "exception" and argument is not None else None
+        is_movable = mark is not None or (exception is None and getattr(thread, "stop_reason", 0) not in breakpoints)
+        handle(Pause(wait, is_movable, exception, exception_type == _get(f"{_CONSTANTS}:EXCEPTION_TYPE_UNHANDLED")))
+
+    _wrap("pydevd:PyDB", "set_suspend", set_suspend)
     _wrap("pydevd:PyDB", "do_wait_suspend", do_wait_suspend)
 
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from ..engine.core import get_engine
 from ..engine.hits import Hit
 from . import line_events, notices, operands, pydevd_internals, threads
-from .frames import BorrowedFrame, frames_from, runs_for_us
+from .frames import BorrowedFrame, frames_from, is_in_our_helper
 from .pydevd_internals import Pause
 
 
@@ -80,7 +80,7 @@ def _suspend(hit: Hit, reason: str, breakpoint_ids: Sequence[int]) -> None:
 
 def handle_pause(pause: Pause) -> None:
     """Surrounds every stop: debugpy's own, and ours once it has begun."""
-    if pause.exception is None and not pause.at_breakpoint and runs_for_us(pause.frame):
+    if pause.is_movable and is_in_our_helper():
         return
     engine = get_engine()
     with contextlib.ExitStack() as stack:

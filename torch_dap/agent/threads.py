@@ -11,12 +11,13 @@ from .frames import OWN_PACKAGE, frames_from, package_of
 
 
 def sync_all() -> None:
-    engine, frames = get_engine(), sys._current_frames()
+    engine = get_engine()
     for thread in threading.enumerate():
         ident = thread.ident
         if ident is None or pydevd_internals.is_debugger_thread(thread) or engine.thread_in_sync(ident):
             continue
-        _sync_at_next_line(ident, frames.get(ident))
+        # Not kept in a local: it holds this very frame, and the cycle would keep the program's tensors alive.
+        _sync_at_next_line(ident, sys._current_frames().get(ident))
         # The main thread may not be traced: it is still in debugpy's own start-up, or debugpy has gone.
         if thread is threading.main_thread():
             ctypes.pythonapi.Py_AddPendingCall(_PENDING_CALL, None)

@@ -13,10 +13,11 @@ class Nested(torch.autograd.Function):
     def backward(ctx, gradient):
         with torch.enable_grad():
             leaf = torch.ones(1, requires_grad=True)
-            inner = Nested.apply(leaf, ctx.depth - 1) if ctx.depth else leaf * 12345
-            inner.backward(gradient)  # @inner
-        return gradient, None  # @after_inner
+            inner = Nested.apply(leaf, ctx.depth - 1) if ctx.depth else leaf * 1000
+            inner.backward(gradient)
+        return gradient, None
 
 
-Nested.apply(torch.ones(1, requires_grad=True), 61).backward()
-print("finished")
+seed = torch.full((1,), 7.0)
+Nested.apply(torch.ones(1, requires_grad=True), 60).backward(seed)  # @backward
+print("finished")  # @finished
