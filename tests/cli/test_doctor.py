@@ -74,7 +74,7 @@ def test_missing_private_names_are_listed(capsys, tmp_path, monkeypatch):
     status, output = doctor(capsys)
     assert status == 3
     assert "_current_autograd_node" in output
-    assert "PyDB.set_suspend, so tensor breakpoints are off" in output
+    assert "lacks pydevd:PyDB.set_suspend, so tensor" in output
 
 
 def old_pythons():

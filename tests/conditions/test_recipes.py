@@ -22,12 +22,12 @@ def trainings_with_hits(tmp_path_factory):
     trainings = [training for symptom in RECIPES for training in ("healthy", symptom)]
     span = 2 * STEPS_EACH
     conditions = {
-        f"{span * index} <= step < {span * (index + 1)} and ({condition})": symptom
+        f"{span * index} < step <= {span * (index + 1)} and ({condition})": symptom
         for index, (symptom, condition) in enumerate(RECIPES.items())
     }
     stopped = {symptom: set() for symptom in RECIPES}
     for hit in hits_of(conditions, tmp_path_factory.mktemp("recipes"), PROGRAM, *trainings):
-        stopped[conditions[hit["condition"]]].add(trainings[hit["step"] // STEPS_EACH])
+        stopped[conditions[hit["condition"]]].add(trainings[(hit["step"] - 1) // STEPS_EACH])
     return stopped
 
 

@@ -1,6 +1,7 @@
 """Shows what a run observed: inlay hints, hovers, diagnostics and their actions."""
 
 import shlex
+from dataclasses import asdict, dataclass
 
 from lsprotocol import types
 from pygls.uris import from_fs_path
@@ -15,6 +16,16 @@ EXPLAIN_BREAKPOINT = "torchDap.explainBreakpoint"
 """The server's stand-in for editors that lack it."""
 
 _IGNORE = "  # torch-dap: ignore"
+
+
+@dataclass(frozen=True)
+class Breakpoint:
+    """The argument of both commands."""
+
+    uri: str
+    line: int
+    condition: str
+    address: str | None
 
 
 def inlay_hints(document: Document, observed: Observed, visible: types.Range) -> list[types.InlayHint]:
@@ -73,7 +84,7 @@ def actions(document: Document, observed: Observed, chosen: types.Range, break_c
             continue
         about = [_diagnostic(document, row, finding)]
         title = "Break here when the NaN or Inf appears"
-        where = {"uri": document.uri, "line": row + 1, "condition": _condition_for(finding), "address": finding.address}
+        where = asdict(Breakpoint(document.uri, row + 1, _condition_for(finding), finding.address))
         command = types.Command(title=title, command=break_command, arguments=[where])
         offered.append(types.CodeAction(title, types.CodeActionKind.QuickFix, about, command=command))
         if _can_take_comment(document.lines[row]):
@@ -95,9 +106,9 @@ def _can_take_comment(line: str) -> bool:
     return not (line.endswith("\\") or line.count('"""') % 2 or line.count("'''") % 2)
 
 
-def explain_breakpoint(line: int, condition: str, address: str | None) -> str:
-    advice = f"Set a breakpoint on line {line} with the condition: {condition}"
-    if address is None:
+def explain(breakpoint: Breakpoint) -> str:
+    advice = f"Set a breakpoint on line {breakpoint.line} with the condition: {breakpoint.condition}"
+    if breakpoint.address is None:
         return advice
-    at_address = shlex.quote(f'address == "{address}"')
+    at_address = shlex.quote(f'address == "{breakpoint.address}"')
     return f"{advice}\nOr run again with: --break-on {at_address}"

@@ -119,8 +119,8 @@ def code_action(params: types.CodeActionParams) -> list[types.CodeAction]:
 
 
 @server.command(annotations.EXPLAIN_BREAKPOINT)
-def explain_breakpoint(where: dict[str, Any]) -> None:
-    advice = annotations.explain_breakpoint(where["line"], where["condition"], where.get("address"))
+def explain_breakpoint(breakpoint: annotations.Breakpoint) -> None:
+    advice = annotations.explain(breakpoint)
     server.window_show_message(types.ShowMessageParams(types.MessageType.Info, advice))
 
 

@@ -1,6 +1,6 @@
 """Trains a small model once for each symptom named on the command line, with that fault planted.
 
-Each takes two steps, so the step of a hit tells which symptom was being shown.
+Each takes two steps, from step 1, so the step of a hit tells which symptom was being shown.
 """
 
 import sys
@@ -56,5 +56,6 @@ def train(symptom):
         torch_dap.step()
 
 
+torch_dap.step()  # From here on the optimizers do not count.
 for symptom in sys.argv[1:]:
     train(symptom)
