@@ -22,7 +22,7 @@ TRAINING = """
             "class Own(torch.optim.SGD):\n        def step(self): super().step()\n    Own(model.parameters(), 0.1).step()",
             1,
         ),
-        ("import torch_dap\n    for _ in range(2): torch_dap.step(); optimizer.step(); optimizer.step()", 2),
+        ("import torch_dap\n    for _ in range(2): optimizer.step(); optimizer.step(); torch_dap.step()", 2),
     ],
 )
 def test_steps_are_counted_once(tmp_path, body, steps):

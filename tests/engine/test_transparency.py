@@ -120,6 +120,10 @@ PROGRAMS = {
         finally:
             torch.__future__.set_swap_module_params_on_conversion(False)
         """,
+    "complex linear algebra": """
+        a = torch.randn(3, 2, dtype=torch.complex64)
+        result = torch.cat([torch.linalg.pinv(a), torch.linalg.lstsq(a, a @ a.mH, driver="gelsd").solution])
+        """,
     "a custom operator": """
         @torch.library.custom_op("torch_dap_tests::halve", mutates_args=("x",))
         def halve(x: torch.Tensor) -> None:

@@ -166,15 +166,15 @@ def explain(operation: Operation, output: Output, kind: int, fresh: Tensor | Non
 
     elements = _elements(operation, output, operands, index) if operation.info.is_pointwise else []
     call = f": {name}({', '.join('…' if x is UNKNOWN else number(x) for x in elements)})" if elements else ""
+    first = call + place if call else place and f", first{place}"
     reason = _reason(name, operands, elements, index)
     if reason is not None:
         text = f"{reason}{call}{place}" + (f",{share}" if count > 1 else "")
     elif kind == NAN and _holds_nan(operation, operands):
-        text = f"{name} did arithmetic on a NaN that was a placeholder or uninitialised memory{share}{call}{place}"
+        text = f"{name} did arithmetic on a NaN that was a placeholder or uninitialised memory{share}{first}"
     elif kind != NAN and name in _ONLY_OVERFLOWS and not any(x is UNKNOWN for x in elements[: name == "pow"]):
-        text = f"{name} overflowed {str(output.tensor.dtype).removeprefix('torch.')}{share}{call}{place}"
+        text = f"{name} overflowed {str(output.tensor.dtype).removeprefix('torch.')}{share}{first}"
     else:
-        first = call + place if call else place and f", first{place}"
         text = f"{name} made {'a NaN from operands with none' if kind == NAN else 'an Inf'}{share}{first}"
     return Cause(
         _in_backward(operation, text, reason is not None),

@@ -20,17 +20,20 @@ class Clock:
         if self._leader() is None:
             self._leader = weakref.ref(optimizer)
         if self._leader() is optimizer:
-            self._advance()
+            self._move_to(self.step + 1)
 
     def told(self) -> None:
+        """From the first call on, the step is the number of calls, whatever an optimizer had counted before."""
+        following = self.step + 1 if self._is_manual else 1
         self._is_manual = self.was_told = True
-        self._advance()
+        if following != self.step:
+            self._move_to(following)
 
     def reset(self) -> None:
         self.step = 0
         self._leader = lambda: None
         self._is_manual = False
 
-    def _advance(self) -> None:
-        self.step += 1
-        self._on_step_ended(self.step - 1)
+    def _move_to(self, step: int) -> None:
+        ended, self.step = self.step, step
+        self._on_step_ended(ended)

@@ -2,6 +2,7 @@
 
 import dis
 import math
+import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from .op_table import Role, tensors_in
 from .operation import Operation, Output
 from .scans import all_finite, can_be_nonfinite, kinds_of
 from .scope import EVERYWHERE
-from .stacks import Author, Stack
+from .stacks import Author, Stack, place_of, program_frames
 from .threads import ThreadState
 from .trails import KINDS, Nature, Trail, Trails
 
@@ -214,7 +215,17 @@ class Harm:
         return Injury(kind, trail, what, tensor, operation=operation)
 
     def _name_of(self, parameter: Tensor) -> str | None:
-        return self._runtime.modules.names_by_id([parameter]).get(id(parameter))
+        return self._runtime.modules.names_by_id([parameter]).get(id(parameter)) or _variable_holding(parameter)
+
+
+def _variable_holding(tensor: Tensor) -> str | None:
+    """For a parameter that belongs to no module."""
+    for frame in program_frames(sys._getframe(1)):
+        if place_of(frame).author is Author.USER:
+            return next(
+                (name for name, value in (*frame.f_locals.items(), *frame.f_globals.items()) if value is tensor), None
+            )
+    return None
 
 
 def _is_test(operation: Operation) -> bool:

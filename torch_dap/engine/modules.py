@@ -5,11 +5,12 @@ import weakref
 from collections.abc import Iterator, Sequence
 from types import FrameType
 
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torch.nn import Module, Parameter
 
 from ..tensors.torch_internals import MODULE_CALL
 from .clock import Clock
+from .scans import memory_of
 
 _MAX_ROOTS = 64
 
@@ -43,7 +44,7 @@ class ModuleNames:
         self._trees: dict[int, _Tree] = {}
         #: The module whose method, such as `training_step`, calls another: by the method's code and the callee.
         self._callers: dict[tuple[int, int], weakref.ref[Module]] = {}
-        self._searched_for: set[int] = set()
+        self._searched_for: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
 
     def roots(self) -> list[Module]:
         """The modules that have run outermost, the largest first."""
@@ -94,9 +95,10 @@ class ModuleNames:
         names: dict[int, str] = {}
         for name, _, _, tensor in self.members():
             names.setdefault(id(tensor), name)
-        unknown = {id(tensor) for tensor in wanted if isinstance(tensor, Parameter)} - names.keys() - self._searched_for
-        if unknown and len(self._searched_for) < 100_000:
-            self._searched_for |= unknown
+        unknown = (memory_of(each) for each in wanted if isinstance(each, Parameter) and id(each) not in names)
+        storages = [memory.untyped_storage() for memory in unknown if memory is not None]
+        if any(storage not in self._searched_for for storage in storages):
+            self._searched_for.update(storages)
             self.search()
             return self.names_by_id()
         return names

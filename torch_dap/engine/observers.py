@@ -22,6 +22,11 @@ class Observer:
     #: nothing, and gets no calls unless something else makes the engine watch.
     first_pass_only = False
 
+    @property
+    def is_mid_statement(self) -> bool:
+        """True while a `first_pass_only` observer needs the calling thread's operations at old stacks too."""
+        return False
+
     #: Replaces the engine's scope.
     scope: "Scope | None" = None
 
@@ -45,7 +50,7 @@ class Observer:
         """An optimizer has stepped: the subjects of `change`."""
 
     def step_ended(self, step: int) -> None:
-        """The next operation belongs to the step after this one. Called for unwanted steps too."""
+        """Called for unwanted steps too. The next is this one plus 1, or 1 after the first `torch_dap.step()`."""
 
     def harm(self, hit: Hit) -> None:
         """What a plain `harm` would report, once a step for each origin line, whether or not a trigger asks."""

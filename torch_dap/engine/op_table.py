@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from enum import Enum
+from functools import partial
 from typing import Any
 
 import torch
@@ -35,6 +36,8 @@ class OpInfo:
         qualified = function.name() if schema is None else schema.name
         library = qualified.rpartition("::")[0]
         self.name = name = canonical(qualified)
+        if library not in ("aten", *_BOOKKEEPING) or name.startswith("linalg_"):
+            self.call = partial(_with_lazy_values, self.call)
         self.overload = str(function)
         arguments = schema.arguments if schema else []
         tags = function.tags if schema else []
@@ -100,6 +103,12 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
 
 def positioned(value: Any) -> list[tuple[int | None, Tensor]]:
     return [(None, value)] if isinstance(value, Tensor) else list(enumerate(tensors_in(value)))
+
+
+def _with_lazy_values(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """These kernels call other operations. Under a plain mode, `pinv` and `lstsq` get complex results wrong."""
+    with internals.with_lazy_values():
+        return call(*args, **kwargs)
 
 
 def _role(function: Any, library: str, name: str, schema: Any) -> Role:

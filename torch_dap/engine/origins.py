@@ -97,6 +97,12 @@ class Origins:
             if isinstance(operation.args[1], Tensor) and operation.args[1].dtype is torch.uint8:
                 self._ledger.copy_bytes(operation.args[1], operation.args[0])
             return True
+        if operation.name == "copy" and isinstance(operation.args[1], Tensor):
+            # Gloo delivers some results by copying them from a buffer of its own, after the collective has returned.
+            presumed = self._ledger.presumed_of(operation.args[0])
+            return bool(
+                presumed and presumed.birth.nature is Nature.RECEIVED and not self._ledger.knows(operation.args[1])
+            )
         if operation.name in ("clone", "to_copy", "to") and outputs:
             presumed = self._ledger.presumed_of(operation.args[0])
             if presumed and presumed.birth.nature is Nature.DELIBERATE and self._ledger.is_untouched(operation.args[0]):
@@ -171,7 +177,10 @@ class Origins:
         if fresh is None and inf and inf.birth.nature is not Nature.DELIBERATE:
             operation.cause = operation.cause or causes.explain(operation, output, NAN).text
             return replace(_passed_on(operation, inf), turned=inf.turned or (operation.name, operation.stack))
-        return Trail(self._computed(operation, output, NAN, fresh))
+        birth = self._computed(operation, output, NAN, fresh)
+        if fresh is None and (placeholder := nan or inf) and not placeholder.birth.is_unseen:
+            birth.made_from = placeholder.birth
+        return Trail(birth)
 
     def _computed(self, operation: Operation, output: Output, kind: int, fresh: Tensor | None) -> Birth:
         cause = causes.explain(operation, output, kind, fresh)

@@ -29,7 +29,8 @@ MOVES = CASTS | _names(
     vstack repeat repeat_interleave tile roll flip rot90 tril triu diag diag_embed constant_pad_nd pad reflection_pad1d
     reflection_pad2d replication_pad1d replication_pad2d pixel_shuffle im2col index unsafe_index index_select gather
     take take_along_dim masked_select embedding where masked_fill masked_scatter index_fill index_copy slice_scatter
-    select_scatter diagonal_scatter as_strided_scatter split_with_sizes_copy chunk_cat unsafe_split full full_like
+    select_scatter diagonal_scatter as_strided_scatter split_with_sizes_copy chunk_cat all_gather_copy_in
+    unsafe_split full full_like
     new_full fill fill_diagonal zero zeros zeros_like new_zeros ones ones_like new_ones eye scalar_tensor rand rand_like
     randn randn_like bernoulli efficientzerotensor foreach_zero abs relu threshold hardtanh clamp clip clamp_min clamp_max minimum maximum
     fmin fmax min max amin amax aminmax cummin cummax sort topk kthvalue median nanmedian unique2 nan_to_num
@@ -45,7 +46,7 @@ OVERWRITES = _names(
 #: In-place operations that leave most of the tensor alone.
 WRITES_SOME = MAY_ACCUMULATE | _names(
     """masked_fill masked_scatter index_fill index_copy index_add index_reduce scatter_add scatter_reduce fill_diagonal
-    tril triu embedding_renorm"""
+    tril triu embedding_renorm all_gather_copy_in"""
 )
 #: These update running statistics, though their schemas do not say so.
 BATCH_NORMS = _names("batch_norm cudnn_batch_norm miopen_batch_norm instance_norm")

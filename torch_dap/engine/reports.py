@@ -31,6 +31,9 @@ def origin_lines(origin: Origin, trail: Trail, scope: Scope, step: int) -> list[
     own_backward = birth.live_stack and birth.live_stack.places[:1]
     if own_backward and own_backward[0].author is not Author.TORCH:
         rows.append(("run by", quoted(str(own_backward[0]), own_backward[0])))
+    mask_place = birth.made_from and scope.blame(birth.made_from.site.stack)
+    if mask_place and mask_place != origin.place:
+        rows.append(("from", quoted(str(mask_place), mask_place)))
     if trail.turned:
         rows.append(("then", f"NaN in {trail.turned[0]}, {scope.blame(trail.turned[1])}"))
     return lines + table(rows)

@@ -17,14 +17,14 @@ if TYPE_CHECKING:
 _BETWEEN_GLANCES = 251
 _AFTER_A_NEW_STACK = 32
 _NEVER = 1 << 29
-#: Of a call that runs more operations than this at one stack, the first ones will do.
-_MOST_AT_ONE_STACK = 16
+#: A statement that runs more operations than this with no new stack is a loop, and is followed no further.
+_MOST_AT_OLD_STACKS = 4096
 
 
 class Sampling:
     def __init__(self, engine: "Engine") -> None:
         self._engine = engine
-        self._open: tuple[Stack | None, int] = (None, 0)
+        self._at_old_stacks = 0
 
     def offer(self, operation: Operation) -> None:
         """Shows the operation to those who want it, and decides when the thread's next one is looked at."""
@@ -40,9 +40,8 @@ class Sampling:
             state.until_detailed = _BETWEEN_GLANCES if plan.first_pass_observers else _NEVER
 
     def _is_first_pass(self, stack: Stack) -> bool:
-        """One call can run several operations at one stack, and its last is the one that matters."""
-        open_stack, count = self._open
-        is_first = not stack.was_sighted or (stack is open_stack and count < _MOST_AT_ONE_STACK)
-        self._open = (stack, count + 1 if stack is open_stack else 1) if is_first else (None, 0)
-        stack.was_sighted = True
-        return is_first
+        """A statement can come to one stack many times, and its last operation is the one that matters."""
+        is_new, stack.was_sighted = not stack.was_sighted, True
+        self._at_old_stacks = 0 if is_new else self._at_old_stacks + 1
+        observers = self._engine.plan.first_pass_observers
+        return is_new or (self._at_old_stacks < _MOST_AT_OLD_STACKS and any(o.is_mid_statement for o in observers))

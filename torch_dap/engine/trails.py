@@ -50,6 +50,8 @@ class Birth:
     live_stack: Stack | None = None
     #: It was there before the engine watched, so `site` is only where it was first met.
     is_unseen: bool = False
+    #: The deliberate value that arithmetic turned into this NaN.
+    made_from: "Birth | None" = None
     is_log_of_zero: bool = False
     #: An overflow that a smaller loss scale may cure.
     is_scaled: bool = False

@@ -1,0 +1,30 @@
+from pathlib import Path
+
+import pytest
+
+from tests.support.programs import marked, python, run
+
+CORPUS = Path(__file__).parents[1] / "corpus"
+QUICK = {"overflow_exp_vae_logvar", "causal_mask_three_ways"}
+
+
+def programs(kind):
+    paths = sorted((CORPUS / kind).glob("*.py"))
+    assert paths
+    return [pytest.param(path, id=path.stem, marks=[] if path.stem in QUICK else pytest.mark.slow) for path in paths]
+
+
+@pytest.mark.parametrize("program", programs("faults"))
+def test_a_fault_is_blamed_on_its_origin(program, tmp_path):
+    result = run(tmp_path, program)
+    assert result.status == 3, result.stderr
+    (hit,) = result.hits
+    assert hit["origin"]["file"] == str(program) and hit["origin"]["line"] in marked(program)
+    assert hit["message"] in result.stderr and "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize("program", programs("healthy"))
+def test_a_healthy_program_is_quiet_and_unchanged(program, tmp_path):
+    result = run(tmp_path, program)
+    assert (result.status, result.hits) == (0, []), result.stderr
+    assert result.stdout == python(program).stdout != ""

@@ -1,0 +1,44 @@
+from pathlib import Path
+
+import pytest
+
+from tests.support.programs import marked, python, run
+
+pytestmark = pytest.mark.slow
+PROGRAM = Path(__file__).parent / "programs" / "ranks.py"
+TORCHRUN = [
+    *("-m", "torch.distributed.run", "--nproc-per-node=2"),
+    *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"),
+]
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_a_healthy_job_is_quiet_and_unchanged(tmp_path, strategy):
+    never = [
+        "--break-on=harm",
+        "--break-on=absmax > 1e9 and not inf",
+        "--break-on=grad_norm > 1e9",
+        "--break-on=change > 1e9",
+    ]
+    result = run(tmp_path, *never, PROGRAM, strategy, "none", launcher=TORCHRUN, env=LOOPBACK)
+    assert (result.status, result.hits) == (0, []), result.stderr
+    assert result.stdout == python(*TORCHRUN, PROGRAM, strategy, "none", env=LOOPBACK).stdout != ""
+
+
+@pytest.mark.parametrize(("strategy", "phase"), [("ddp", "forward"), ("ddp", "backward"), ("fsdp", "backward")])
+def test_the_rank_that_made_the_nan_is_blamed(tmp_path, strategy, phase):
+    result = run(tmp_path, PROGRAM, strategy, phase, launcher=TORCHRUN, env=LOOPBACK)
+    hit, *others = result.hits
+    assert result.status != 0 and (hit["rank"], hit["step"]) == (1, 2), result.stderr
+    assert ([hit["origin"]["line"]], hit["origin"]["phase"]) == (marked(PROGRAM), phase)
+    assert hit["origin"]["module"].removeprefix("module.") == "block"
+    assert [other["origin"] for other in others] in ([], [None])
+
+
+def test_a_rank_that_only_received_it_says_who_sent_it(tmp_path):
+    result = run(tmp_path, "--keep-going", PROGRAM, "ddp", "evaluation", launcher=TORCHRUN, env=LOOPBACK)
+    (hit,) = result.hits
+    assert (hit["rank"], hit["origin"]) == (0, None)
+    assert "came from another rank" in hit["message"]
+    assert "rank 1 sent one" in hit["message"] and f"ranks.py:{marked(PROGRAM)[0]}" in hit["message"]
