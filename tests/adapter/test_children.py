@@ -80,7 +80,7 @@ def test_each_rank_is_a_named_session_and_the_maker_is_blamed():
         assert "NaN×8" in stop.locals()["features"]["value"]
         stop.resume()
         assert "another rank" in ranks["rank 0"].wait_for_stop().hit["message"]
-        client.request("terminate")
+        ranks["rank 0"].request("terminate")
         for session in (client, *ranks.values()):
             session.wait_for_event("terminated")
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.dap import Client, line_of
+from tests.support.dap import Client, Refused, line_of
 
 PROGRAMS = Path(__file__).parent / "programs"
 VAE = PROGRAMS / "vae.py"
@@ -22,6 +22,7 @@ def harm():
 
 def test_harm_stops_on_the_running_line_with_live_locals(harm):
     assert (harm.reason, harm.is_at("backward"), harm.frames[0]["name"]) == ("exception", True, "train")
+    assert harm.body["description"] == "Inf reached the loss"
     assert harm.locals()["step"]["value"] == "2"
     assert harm.locals()["loss"]["value"].startswith("f32[]")
     assert harm.evaluate("torch.ones(2, 3)", "hover")["result"].startswith("f32[2,3]")
@@ -96,6 +97,10 @@ def test_a_stop_inside_an_operation_behaves_as_any_breakpoint(just_my_code):
         client.request(
             "setVariable", variablesReference=stop.scopes()["Locals"]["variablesReference"], name="scale", value="3"
         )
+
+        (target,) = client.request("gotoTargets", source={"path": str(VAE)}, line=stop.line - 1)["targets"]
+        with pytest.raises(Refused):
+            client.request("goto", threadId=stop.thread_id, targetId=target["id"])
 
         stop = stop.step("next")
         assert (stop.reason, stop.is_at("after_origin"), stop.console("scale")) == ("step", True, "3")
@@ -215,10 +220,11 @@ def test_guard_stops_in_the_editor_instead_of_raising(tmp_path):
         assert client.wait_for_exit() == 0
 
 
-def test_a_recorded_launch_can_be_replayed(tmp_path):
+def test_a_whole_run_reports_unmatched_patterns_and_can_be_replayed(tmp_path):
     with Client() as client:
-        client.launch(VAE, filters=[], record="run", cwd=str(tmp_path))
+        client.launch(VAE, filters=[], record="run", cwd=str(tmp_path), breakOn="nan and module == 'encodr'")
         assert client.wait_for_exit() == 0
+        assert re.search("encodr.*match|match.*encodr", client.output())
     with Client() as client:
         client.launch(None, trace="run", cwd=str(tmp_path))
         assert client.wait_for_stop().frames[0]["source"]["path"] == str(VAE)

@@ -64,6 +64,13 @@ class AgentLink:
         """Runs `function`, a dotted name within the agent's package, whether the program runs or is stopped."""
         return await self._evaluate({"expression": expression("call", [function, None, arguments])})
 
+    async def call_or(self, default: Any, function: str, /, **arguments: object) -> Any:
+        """For additions to what debugpy shows. The agent's absence or fault has been reported where it arose."""
+        try:
+            return await self.call(function, **arguments)
+        except RequestError:
+            return default
+
     async def call_in_frame(self, frame_id: int, function: str, /, **arguments: object) -> Any:
         """Runs `function` on the frame's stopped thread, with the frame as its first argument."""
         return await self._evaluate(

@@ -1,8 +1,10 @@
 """disconnect and terminate. A launched program ends with its session; an attached one always lives on."""
 
 import asyncio
+import contextlib
 
 from .framing import Json
+from .peer import RequestError
 from .session import Session
 
 
@@ -20,9 +22,22 @@ async def terminate(session: Session, arguments: Json) -> Json:
         await session.end_upstream({"terminateDebuggee": False})
         session.announce_end()
         return {}
-    if session.family is not None and not (session.is_child or session.family.interrupts_on_terminate):
+    if session.family is None:
+        return await session.upstream.request("terminate", arguments)
+    # From a child's session too: a job that has lost one rank or worker can only fail.
+    if not session.family.interrupts_on_terminate:
         session.family.kill_children()
-    return await session.upstream.request("terminate", arguments)
+    answer = session.family.root.upstream.request("terminate", arguments)
+    if not session.is_child:
+        return await answer
+    session.family.root.spawn(_ignore_failure(answer))
+    return {}
+
+
+async def _ignore_failure(answer: asyncio.Future[Json]) -> None:
+    """It fails only when the launch has ended already."""
+    with contextlib.suppress(RequestError):
+        await answer
 
 
 def _is_attached(session: Session) -> bool:

@@ -75,9 +75,9 @@ class Peer:
     def event(self, name: str, body: Json | None = None) -> None:
         self._send({"type": "event", "event": name, "body": body or {}})
 
-    def tell(self, text: str, category: str = "important") -> None:
+    def tell(self, text: str) -> None:
         """Shows a message of ours to the user."""
-        self.event("output", {"category": category, "output": f"torch-dap: {text}\n"})
+        self.event("output", {"category": "important", "output": f"torch-dap: {text}\n"})
 
     def close(self) -> None:
         """Fails every request that still waits. Safe to call twice."""

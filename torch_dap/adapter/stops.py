@@ -3,7 +3,6 @@
 from .agent_link import ENTRY
 from .framing import Json
 from .origin_frames import OriginFrame
-from .peer import RequestError
 from .session import Session
 
 
@@ -33,13 +32,9 @@ def on_output(session: Session, body: Json) -> None:
 async def stack_trace(session: Session, arguments: Json) -> Json:
     # Frames are added at the end, so the whole stack is fetched and the page is cut here.
     frames = (await session.upstream.request("stackTrace", {**arguments, "startFrame": 0, "levels": 0}))["stackFrames"]
-    if session.agent.loaded and frames:
-        try:
-            notes = await session.agent.call(
-                "stacks.describe", thread_id=arguments["threadId"], frame_ids=[frame["id"] for frame in frames]
-            )
-        except RequestError:
-            notes = {"frames": [{} for _ in frames], "origin": []}  # The agent has reported its fault.
+    ids = [frame["id"] for frame in frames]
+    notes = await session.agent.call_or(None, "stacks.describe", thread_id=arguments["threadId"], frame_ids=ids)
+    if frames and notes:
         frames = [_annotated(frame, note) for frame, note in zip(frames, notes["frames"], strict=True)]
         for position, frame in enumerate(notes["origin"]):
             known = OriginFrame(frames[0]["id"], frame.pop("holdsOperands", False))
@@ -55,12 +50,12 @@ async def scopes(session: Session, arguments: Json) -> Json:
             return {"scopes": []}
         return {"scopes": await session.agent.call("stacks.scopes", frame_id=origin.live_frame_id, of_origin=True)}
     theirs = (await session.upstream.request("scopes", arguments))["scopes"]
-    ours = await session.agent.call("stacks.scopes", frame_id=frame_id, of_origin=False) if session.agent.loaded else []
+    ours = await session.agent.call_or([], "stacks.scopes", frame_id=frame_id, of_origin=False)
     return {"scopes": [*ours, *theirs]}
 
 
 async def exception_info(session: Session, arguments: Json) -> Json:
-    ours = await session.agent.call("stacks.report", thread_id=arguments["threadId"]) if session.agent.loaded else {}
+    ours: Json = await session.agent.call_or({}, "stacks.report", thread_id=arguments["threadId"])
     if "exceptionId" in ours:
         return ours
     body = await session.upstream.request("exceptionInfo", arguments)

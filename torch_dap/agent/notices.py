@@ -1,6 +1,8 @@
 """What the agent says in the editor's console."""
 
 import contextlib
+import sys
+import threading
 import traceback
 from collections.abc import Iterator
 
@@ -9,8 +11,11 @@ from . import pydevd_internals
 _said: set[object] = set()
 
 
-def tell(text: str, category: str = "important") -> None:
-    pydevd_internals.send_event("output", {"category": category, "output": f"torch-dap: {text}\n"})
+def tell(text: str) -> None:
+    if threading.main_thread().is_alive():
+        pydevd_internals.send_event("output", {"category": "important", "output": f"torch-dap: {text}\n"})
+    else:  # The program is ending, and pydevd may close before it has sent an event.
+        print(f"torch-dap: {text}", file=sys.stderr, flush=True)
 
 
 def tell_once(key: object, text: str) -> None:

@@ -4,6 +4,7 @@ import builtins
 import contextlib
 import ctypes
 import sys
+import textwrap
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -68,14 +69,21 @@ def _suspend(hit: Hit, reason: str, breakpoint_ids: Sequence[int]) -> None:
 
     def announce() -> None:
         _announce(hit)
-        details = {"reason": reason, "description": hit.headline, "text": hit.condition}
-        body = {"threadId": pydevd_internals.current_thread_id(), "hitBreakpointIds": list(breakpoint_ids), **details}
-        pydevd_internals.send_event("torchDap/comingStop", body)
+        # The description shares a row with the thread's name.
+        description = textwrap.shorten(hit.headline.partition(" at ")[0], 40, placeholder="…")
+        _label_next_stop(reason=reason, description=description, text=hit.headline, hitBreakpointIds=breakpoint_ids)
 
     with _recorded(Stop(hit)):
         pydevd_internals.suspend(BorrowedFrame(frame) if borrowed else frame, announce)
+    # debugpy may have merged this stop with another thread's, and the label must not pass to a later one.
+    _label_next_stop()
     if borrowed and lender is not None and attached.is_set():
         pydevd_internals.hand_step_to(lender, frame)
+
+
+def _label_next_stop(**fields: object) -> None:
+    """The adapter writes these fields over those of this thread's next `stopped` event."""
+    pydevd_internals.send_event("torchDap/comingStop", {"threadId": pydevd_internals.current_thread_id(), **fields})
 
 
 def handle_pause(pause: Pause) -> None:
