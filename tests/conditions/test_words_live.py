@@ -44,6 +44,7 @@ torch_dap.step()
 CASES = [
     ("harm", "(weight - 2).log().sum().backward()", "(weight - 2).log().nan_to_num().sum().item()"),
     ("harm and op == 'sqrt'", "(-ones).sqrt().sum().item()", "(-ones).log().sum().item()"),
+    ("harm and inf and ndim == 0", "big.exp().sum().item()", "(zeros / zeros).sum().item()"),
     ("new_nan", "zeros / zeros", "one_nan + 1"),
     ("new_inf", "big.exp()", "one_inf + 1"),
     ("NaN", "one_nan + 1", "two_infs + 1"),
