@@ -33,6 +33,7 @@ SETTINGS = {
     "git.enabled": False,
     "json.schemaDownload.enable": False,
     "remote.autoForwardPorts": False,
+    "search.followSymlinks": False,
     "telemetry.telemetryLevel": "off",
     "terminal.integrated.gpuAcceleration": "off",
     "workbench.colorTheme": "Dark Modern",
@@ -87,7 +88,7 @@ def run(command, **options):
 
 
 @contextlib.contextmanager
-def open_vscode(workspace, profile, extensions, *, trusted=True, settings=None, size=(1500, 1100)):
+def open_vscode(workspace, profile, extensions, *, trusted=True, settings=None, size=(1500, 1250)):
     user = profile / "data" / "User"
     user.mkdir(parents=True)
     (user / "settings.json").write_text(json.dumps({**SETTINGS, **(settings or {})}))
@@ -95,7 +96,7 @@ def open_vscode(workspace, profile, extensions, *, trusted=True, settings=None, 
     environment |= {
         name: str(profile / "home") for name in ("HOME", "XDG_CACHE_HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME")
     }
-    environment |= {"EXTENSIONS_GALLERY": "{}", "OMP_NUM_THREADS": "1"}
+    environment |= {"EXTENSIONS_GALLERY": "{}", "OMP_NUM_THREADS": "1", "DEBUGPY_PROCESS_SPAWN_TIMEOUT": str(PATIENCE)}
     (profile / "home").mkdir()
     # Its own node, since the `code-server` wrapper takes any from PATH.
     command = [CODE_SERVER / "bin/node", CODE_SERVER / "share/code-server/out/node/entry.js"]

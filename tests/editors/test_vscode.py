@@ -90,7 +90,7 @@ class TestF5WithNoLaunchJson:
 
     def test_variables_show_the_operation_and_the_locals(self, vscode):
         expect(vscode.scope("Operation")).to_be_visible()
-        vscode.expand(vscode.scope("Locals"))
+        vscode.show_locals()
         expect(vscode.variable("scores")).to_contain_text("f32[2,3,6,6] -Inf×90")
 
     def test_nothing_that_the_extension_carries_is_on_the_program_s_path(self, vscode):
@@ -99,7 +99,7 @@ class TestF5WithNoLaunchJson:
 
     @pytest.mark.usefixtures("view")
     def test_one_nan_in_16_million_is_in_sight_and_a_key_away(self, vscode):
-        vscode.expand(vscode.scope("Locals"))
+        vscode.show_locals()
         vscode.menu(vscode.variable("field"), "View Tensor")
         expect(vscode.viewer.locator("#scale")).to_contain_text("1 cell =")
         vscode.until(lambda: pixels(vscode, NAN_COLOUR) > 20, "the NaN's ring")
@@ -108,7 +108,7 @@ class TestF5WithNoLaunchJson:
         vscode.viewer.locator("#map").press("ArrowRight")
         expect(vscode.viewer.locator("#value")).to_have_text("[3001, 78] = 0")
         vscode.viewer.locator("#map").press("Shift+N")
-        expect(vscode.viewer.locator("#found")).to_have_text("NaN 1 of 1")
+        expect(vscode.viewer.locator("#found")).to_have_text("(1 of 1)")
         vscode.viewer.locator("#map").press_sequentially("+" * 10)
         expect(vscode.viewer.locator("#scale")).to_be_empty()
         vscode.until(lambda: pixels(vscode, NAN_COLOUR) > 1000, "the NaN's own cell")
@@ -124,8 +124,15 @@ class TestF5WithNoLaunchJson:
         viewer.get_by_label("Role of dimension 1").select_option("rows")
         expect(viewer.locator("#subscript")).to_have_text("[1, :, 0, :]")
 
-    def test_image_mode_shows_colours(self, vscode, view):
-        view("photos").get_by_label("Image").check()
+    @pytest.mark.usefixtures("view")
+    def test_a_watched_expression_opens_and_shows_as_a_colour_image(self, vscode):
+        vscode.page.locator(".pane-header", has_text="Watch").hover()
+        vscode.page.get_by_label("Add Expression").first.click()
+        vscode.page.locator(".debug-watch input").fill("photos[1]")
+        vscode.page.keyboard.press("Enter")
+        vscode.menu(vscode.rows("watch").filter(has_text="f32[3,32,48]"), "View Tensor")
+        expect(vscode.viewer.locator("#summary")).to_contain_text("f32[3,32,48]")
+        vscode.viewer.get_by_label("Image").check()
         vscode.until(lambda: pixels(vscode, [255, 0, 0]) > 10_000, "a red picture")
 
     def test_the_viewer_follows_the_theme(self, vscode, view):
@@ -147,7 +154,7 @@ class TestF5WithNoLaunchJson:
         expect(view("step").locator("#trouble")).to_contain_text("not a tensor")
 
     def test_save_writes_the_tensor(self, vscode):
-        vscode.expand(vscode.scope("Locals"))
+        vscode.show_locals()
         vscode.menu(vscode.variable("scores"), "Save…")
         file = vscode.workspace / "scores.pt"
         expect(vscode.picker.locator("input")).to_have_value(str(file))
@@ -175,12 +182,12 @@ class TestFurtherSessions:
         expect(vscode.picker).to_be_hidden()
         press_f5(vscode)
         vscode.expect_stop_at(line_of(PROGRAM, "margin"))
-        vscode.expand(vscode.scope("Locals"))
+        vscode.show_locals()
         expect(vscode.variable("step").locator(".value")).to_have_text("1")
 
         vscode.command("Remove All Breakpoints")
         vscode.rows("call-stack").filter(has_text="<module>").first.click()
-        vscode.expand(vscode.scope("Locals"))
+        vscode.show_locals()
         vscode.menu(vscode.variable("weight"), "Compare with Snapshot")
         expect(vscode.notification("Choose Take Snapshot first")).to_be_visible()
         vscode.menu(vscode.variable("weight"), "Take Snapshot")
@@ -193,7 +200,7 @@ class TestFurtherSessions:
         vscode.press_toolbar("Continue")
         vscode.expect_stop_at(line_of(PROGRAM, "update"))
         expect(viewer.locator("#summary")).to_contain_text("0.995")
-        vscode.expand(vscode.scope("Locals"))
+        vscode.show_locals()
         vscode.menu(vscode.variable("weight"), "Compare with Snapshot")
         expect(vscode.console).to_contain_text("0.0025")
 

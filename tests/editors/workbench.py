@@ -10,6 +10,7 @@ from playwright.sync_api import expect
 
 # Seconds. Only a failing test waits this long; a loaded machine needs a good part of it to import torch.
 PATIENCE = 120
+ATTEMPT_MS = 15_000
 
 
 def spaced(text):
@@ -34,17 +35,21 @@ class Workbench:
 
     def pick(self, typed, shown):
         """Types into the Command Palette's box, and takes the entry that shows this text."""
-        # While the workbench starts or a stop arrives, the focus can move and close the box.
-        for _ in range(PATIENCE // 5):
-            self.page.locator(".command-center-center").click()
-            try:
-                self.picker.locator("input").fill(typed, timeout=5000)
-                self.picks.filter(has_text=shown).first.click(timeout=5000)
-            except Timeout:
-                self.page.keyboard.press("Escape")
-            else:
-                return
-        raise AssertionError(f"VS Code offers no {shown!r} for {typed!r}")
+
+        def choose():
+            self.page.locator(".command-center-center").first.click()
+            self.picker.locator("input").fill(typed, timeout=ATTEMPT_MS)
+            self.picks.filter(has_text=shown).first.click(timeout=ATTEMPT_MS)
+
+        self.persist(choose)
+
+    def persist(self, choose):
+        """A menu or a picker closes when something else takes the focus, as happens at start-up and at a stop."""
+        for _ in range(PATIENCE * 1000 // ATTEMPT_MS):
+            with contextlib.suppress(Timeout):
+                return choose()
+            self.page.keyboard.press("Escape")
+        return choose()
 
     def command(self, title):
         self.pick(f">{title}", title)
@@ -87,14 +92,15 @@ class Workbench:
         expect(self.page.locator("iframe.webview")).to_have_count(0)
 
     def menu(self, target, entry):
-        target.click(button="right")
-        self.choose(entry)
-
-    def choose(self, entry):
         item = self.page.locator(".monaco-menu .action-item", has_text=entry)
-        item.hover()
-        # A menu ignores clicks for its first 100 ms, so that the click that opened it chooses nothing.
-        self.until(lambda: item.is_hidden() or item.click(delay=200), f"the menu to take {entry!r}")
+
+        def choose():
+            target.click(button="right")
+            # A menu ignores clicks for its first 100 ms, so that the click that opened it chooses nothing.
+            item.click(delay=300, timeout=ATTEMPT_MS)
+            item.wait_for(state="hidden", timeout=ATTEMPT_MS)
+
+        self.persist(choose)
 
     def rows(self, pane):
         return self.page.locator(f".debug-{pane} .monaco-list-row")
@@ -103,13 +109,22 @@ class Workbench:
         named = self.page.locator(".name", has_text=re.compile(rf"^{re.escape(name)}\s*[=:]?\s*$"))
         return self.rows("variables").filter(has=named).first
 
-    def expand(self, row):
-        if row.get_attribute("aria-expanded") == "false":
-            row.locator(".monaco-tl-twistie").click()
-        expect(row).to_have_attribute("aria-expanded", "true")
-
     def scope(self, name):
         return self.rows("variables").filter(has=self.page.locator(".scope", has_text=name))
+
+    def show_locals(self):
+        """A list holds only the rows in sight, so the scope above Locals is closed to make room."""
+
+        def arranged():
+            wrong = self.scope("Operation").and_(self.page.locator('[aria-expanded="true"]'))
+            wrong = wrong.or_(self.scope("Locals").and_(self.page.locator('[aria-expanded="false"]')))
+            if not wrong.count():
+                return self.scope("Locals").is_visible()
+            with contextlib.suppress(Timeout):
+                wrong.first.click(timeout=2000)
+            return False
+
+        self.until(arranged, "Locals to open")
 
     def press_toolbar(self, button):
         self.toolbar.locator(f'[aria-label^="{button}"]').first.click()

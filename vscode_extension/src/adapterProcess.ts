@@ -51,6 +51,7 @@ export class AdapterProcess implements vscode.DebugAdapter {
 
   dispose(): void {
     this.endExpected = true;
+    this.messages.dispose();
     // At the end of its input the adapter ends what it launched, then itself.
     this.child.stdin.end();
     setTimeout(() => this.child.kill(), TIME_TO_CLEAN_UP_MS).unref();

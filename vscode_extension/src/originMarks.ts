@@ -15,10 +15,13 @@ interface Origin extends Place {
 }
 
 interface Hit {
+  condition: string;
   rank: number;
   at: Place | null;
   origin: Origin | null;
 }
+
+const LENS_REMINDERS_MS = [1000, 3000, 10_000];
 
 /** While a session rests at a hit, marks the origin's line and links to it from the line that stopped. */
 export class OriginMarks implements vscode.Disposable, vscode.CodeLensProvider {
@@ -37,6 +40,7 @@ export class OriginMarks implements vscode.Disposable, vscode.CodeLensProvider {
     this.changes,
     vscode.languages.registerCodeLensProvider({ language: "python" }, this),
     vscode.window.onDidChangeVisibleTextEditors(() => this.draw()),
+    vscode.debug.onDidChangeActiveStackItem(() => this.draw()),
     // A tracker sees the hit in order with the resume before it; the custom event can arrive later.
     vscode.debug.registerDebugAdapterTrackerFactory(DEBUG_TYPE, {
       createDebugAdapterTracker: (session) => ({
@@ -69,7 +73,7 @@ export class OriginMarks implements vscode.Disposable, vscode.CodeLensProvider {
       if (isIn(place, document)) lenses.push(new vscode.CodeLens(rangeOf(place), command));
     };
     for (const { at, origin, session } of this.hits.values()) {
-      if (!at || !origin || (at.file === origin.file && at.line === origin.line)) continue;
+      if (!at || !origin || isSameLine(at, origin)) continue;
       add(at, `Go to origin: ${path.basename(origin.file)}:${origin.line}`, "goToOrigin", origin);
       if (origin.address && canRerun(rootOf(session)))
         add(origin, "Restart and stop here", "rerunToOrigin", session.id);
@@ -82,13 +86,15 @@ export class OriginMarks implements vscode.Disposable, vscode.CodeLensProvider {
   }
 
   private draw(): void {
-    const origins = [...this.hits.values()].flatMap(({ origin }) => origin ?? []);
+    const origins = [...this.hits.values()].filter(deservesMark).flatMap(({ origin }) => origin ?? []);
     for (const editor of vscode.window.visibleTextEditors) {
       const here = origins.filter((origin) => isIn(origin, editor.document));
       // Ranks often share an origin.
       const byLine = new Map(here.map((origin) => [origin.line, decorationOf(origin)]));
       editor.setDecorations(this.mark, [...byLine.values()]);
     }
+    // VS Code drops a pending update of the lenses when the editor loses the focus, as it does to the report.
+    if (this.hits.size) for (const delay of LENS_REMINDERS_MS) setTimeout(() => this.changes.fire(), delay);
     this.changes.fire();
   }
 }
@@ -107,6 +113,15 @@ async function restartWith(session: vscode.DebugSession, condition: string): Pro
   const breakOn = [configuration.breakOn ?? [], condition].flat();
   await vscode.debug.stopDebugging(session);
   await vscode.debug.startDebugging(workspaceFolder, { ...configuration, breakOn });
+}
+
+function isSameLine(a: Place | null, b: Place | null): boolean {
+  return a?.file === b?.file && a?.line === b?.line;
+}
+
+/** At a watch or a gutter condition the origin is mostly the running line, where red would only alarm. */
+function deservesMark({ condition, at, origin }: Hit): boolean {
+  return /\bharm\b/.test(condition) || !isSameLine(at, origin);
 }
 
 function isIn(place: Place, document: vscode.TextDocument): boolean {

@@ -147,7 +147,7 @@ function goToNext(special: Special | undefined, backwards: boolean): void {
   ask("find", { special, backwards, index: cursorPlaced ? slicing.plane.index : null }).then(
     ({ index, ordinal, total }) => {
       placeCursor(index);
-      setText("found", `${SPECIAL_NAMES[special]} ${ordinal + 1} of ${total}`);
+      setText("found", `(${ordinal + 1} of ${total})`);
     },
     onError,
   );
