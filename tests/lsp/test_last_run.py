@@ -191,6 +191,7 @@ for _ in range(3):
     y = x + 1
 wrapped = x.T @ torch.mul(
     x[:, :1], 2)
+windows = torch.ones(20_000).unfold(0, 10_000, 1)
 loaded = torch.from_numpy(numpy.float32([1, numpy.nan]))
 (loaded * deep).sum().item()
 root = torch.zeros(2, requires_grad=True).sqrt()
@@ -214,6 +215,10 @@ async def test_a_hint_is_the_final_result_of_the_first_pass_however_the_line_get
         "x = grow(x)": "f32[6,4]",
         "wrapped = x.T @ torch.mul(": "f32[4,1]",
     }.items()
+
+
+async def test_a_huge_view_is_not_read(shapes):
+    assert (await shapes.hover("windows")).startswith("f32[10001,10000]\nfrom unfold")
 
 
 @pytest.mark.slow

@@ -21,6 +21,8 @@ _FLUSH_SECONDS = 5.0
 _MAX_MESSAGE = 2000
 # A loop inside one statement would otherwise pay for statistics in every turn.
 _MAX_MEASURED_AT_ONE_STACK = 24
+# A view such as `unfold` costs the program nothing, however many elements it has.
+_MAX_MEASURED_ELEMENTS = 1 << 24
 
 _BARE_CALL = re.compile(r"\s*[\w.]+\(")
 # What these functions compute is not the value of the line that called them.
@@ -134,4 +136,6 @@ def _describe(operation: "Operation") -> tuple[str, str]:
     kind = type_and_shape(subject.t)
     visits = operation.stack.memo[Sightings] = operation.stack.memo.get(Sightings, 0) + 1
     is_measured = subject.has_values and visits <= _MAX_MEASURED_AT_ONE_STACK
-    return kind, summarize(subject.t, subject.statistics) if is_measured else kind
+    if is_measured and subject.statistics.cost <= _MAX_MEASURED_ELEMENTS:
+        return kind, summarize(subject.t, subject.statistics)
+    return kind, kind
