@@ -93,8 +93,12 @@ def test_keep_going_reports_every_hit_and_finishes(tmp_path):
     assert (result.status, result.stdout) == (3, "finished\n")
     assert [(hit["condition"], hit["step"]) for hit in result.hits] == [("new_nan", 2), ("harm", 2)]
     assert result.hits[1]["origin"] == {
-        **{"file": str(path), "line": marked(path)[0], "op": "log"},
-        **{"phase": "forward", "module": None, "address": "2:1"},
+        "file": str(path),
+        "line": marked(path)[0],
+        "op": "log",
+        "phase": "forward",
+        "module": None,
+        "address": "2:1",
     }
 
 

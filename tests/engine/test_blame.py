@@ -237,6 +237,38 @@ FAULTS = {
         optimizer.step()  # ORIGIN HARM
         """,
     ),
+    "a gradient that grows too large for a later step": (
+        "addcmul overflowed float32",
+        """
+        weight = nn.Parameter(torch.ones(2))
+        optimizer = torch.optim.Adam([weight])
+        for size in (1, 1, 1, 1, 1e30):
+            optimizer.zero_grad()
+            (weight * size).sum().backward()
+            optimizer.step()  # ORIGIN HARM
+        """,
+    ),
+    "a learning rate that becomes a NaN": (
+        "add(…, 5, NaN)",
+        """
+        weight = nn.Parameter(torch.ones(2))
+        optimizer = torch.optim.SGD([weight], 0.1)
+        for rate in (1, 1, 1, 1, math.nan):
+            optimizer.param_groups[0]["lr"] = rate
+            weight.sum().backward()
+            optimizer.step()  # ORIGIN HARM
+        """,
+    ),
+    "a weight that an ordinary step pushes over the edge": (
+        "inside SGD.step",
+        """
+        weight = nn.Parameter(torch.ones(2))
+        optimizer = torch.optim.SGD([weight], 100.0, weight_decay=100.0)
+        for _ in range(12):
+            weight.grad = torch.ones(2)
+            optimizer.step()  # ORIGIN HARM
+        """,
+    ),
     "a fused optimizer": (
         "fused_adam",
         """

@@ -164,7 +164,9 @@ def test_conditions_on_every_event_cope_with_it(tmp_path, body):
 
 
 NOTHING_NEW = {
-    "literals": "torch.full((2,), math.nan); torch.tensor(math.inf); torch.ones(2).masked_fill(torch.ones(2) > 0, -math.inf)",
+    "literals": """
+        torch.full((2,), math.nan), torch.tensor(math.inf), torch.ones(2).masked_fill(torch.ones(2) > 0, -math.inf)
+        """,
     "what is inherited": "torch.tensor([math.nan]) + 1; torch.tensor([math.inf]) * 2",
     "formulas that mask their own": """
         x = torch.zeros(3, 4, requires_grad=True)

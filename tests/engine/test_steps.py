@@ -19,7 +19,8 @@ TRAINING = """
         ("for _ in range(3): optimizer.step()", 3),
         ("other = torch.optim.SGD(model.parameters(), 0.1)\n    for _ in range(3): optimizer.step(); other.step()", 3),
         (
-            "class Own(torch.optim.SGD):\n        def step(self): super().step()\n    Own(model.parameters(), 0.1).step()",
+            "class Own(torch.optim.SGD):\n        def step(self): super().step()\n"
+            "    Own(model.parameters(), 0.1).step()",
             1,
         ),
         ("import torch_dap\n    for _ in range(2): optimizer.step(); optimizer.step(); torch_dap.step()", 2),
@@ -33,7 +34,8 @@ def test_steps_are_counted_once(tmp_path, body, steps):
 
 @pytest.mark.parametrize("fused", [False, True])
 def test_a_step_that_the_scaler_skips_counts_and_changes_nothing(tmp_path, fused):
-    body = f"""optimizer, scaler = torch.optim.Adam(model.parameters(), fused={fused}), torch.amp.GradScaler("cpu", 2.0**40)
+    body = f"""optimizer = torch.optim.Adam(model.parameters(), fused={fused})
+    scaler = torch.amp.GradScaler("cpu", 2.0**40)
     for _ in range(3):
         with torch.autocast("cpu", dtype=torch.float16):
             value = loss()

@@ -228,7 +228,7 @@ def test_no_tensor_or_graph_is_kept_alive(tmp_path):
             model = nn.Linear(2, 2)
             hidden = model(torch.ones(2)).masked_fill(torch.tensor([True, False]), -math.inf) + torch.zeros(2).log()
             hidden.exp().sum().backward()
-            references = [weakref.ref(each) for each in (model, hidden.untyped_storage(), model.weight.untyped_storage())]
+            references = [*map(weakref.ref, (model, hidden.untyped_storage(), model.weight.untyped_storage()))]
             del model, hidden
             assert [reference() for reference in references] == [None] * 3
         finally:

@@ -17,7 +17,7 @@ FAULT = """
     """
 GPT = """
     import transformers
-    config = transformers.GPT2Config(vocab_size=32, n_positions=16, n_embd=8, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=1)
+    config = transformers.GPT2Config(vocab_size=32, n_embd=8, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=1)
     model = transformers.GPT2LMHeadModel(config)
     model.transformer.h[1].mlp.act = Gate()
     """
@@ -54,6 +54,7 @@ JOBS = {
     "Lightning": (
         """
     import lightning
+    from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
     class Task(lightning.LightningModule):
         def __init__(self):
             super().__init__()
@@ -65,10 +66,10 @@ JOBS = {
         def configure_optimizers(self):
             return torch.optim.Adam(self.parameters())
     task, rows = Task(), torch.utils.data.DataLoader(torch.randn(16, 4), 4)
-    callbacks = [lightning.pytorch.callbacks.EarlyStopping("score"), lightning.pytorch.callbacks.ModelCheckpoint(monitor="score")]
+    callbacks = [EarlyStopping("score"), ModelCheckpoint(monitor="score")]
     lightning.Trainer(
-        max_epochs=2, accelerator="cpu", default_root_dir=FOLDER, gradient_clip_val=1, callbacks=callbacks, logger=False,
-        num_sanity_val_steps=1, enable_progress_bar=False,
+        max_epochs=2, accelerator="cpu", default_root_dir=FOLDER, gradient_clip_val=1, callbacks=callbacks,
+        logger=False, num_sanity_val_steps=1, enable_progress_bar=False,
     ).fit(task, rows, rows)
     result = task.net[0].weight
     """,

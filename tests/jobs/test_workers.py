@@ -13,7 +13,9 @@ LOADER = """
             return torch.tensor([2.5 - index]).log()  # ORIGIN
     if __name__ == "__main__":
         method, persistent = sys.argv[1], sys.argv[2] == "persistent"
-        loader = torch.utils.data.DataLoader(Rows(), num_workers=1, multiprocessing_context=method, persistent_workers=persistent)
+        loader = torch.utils.data.DataLoader(
+            Rows(), num_workers=1, multiprocessing_context=method, persistent_workers=persistent
+        )
         for epoch in range(2):
             try:
                 total = sum(batch.nansum() for batch in loader)

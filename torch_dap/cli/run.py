@@ -59,7 +59,7 @@ def run(arguments: argparse.Namespace) -> int:
         keep_going=arguments.keep_going,
         json_file=arguments.json and _appendable(arguments.json),
         listen=arguments.listen,
-        record=record and {"folder": os.path.abspath(arguments.record), **record.to_json()},
+        record={"folder": os.path.abspath(arguments.record), **record.to_json()} if record else None,
         own_arguments=sys.argv[1 : len(sys.argv) - len(program.words)],
         program_arguments=program.words,
     )

@@ -61,6 +61,9 @@ class BackwardHooks:
 
     def _before(self, outputs: Sequence[Any], state: ThreadState) -> None:
         runtime = self._runtime
+        if state.mode_aside is not None:  # An optimizer's step raised, and the program carried on unwatched.
+            runtime.origins.missed_some, state.counted_from_start = True, False
+            runtime.threads.step_back_in(state)
         self._activity_before[state] = runtime.origins.activity
         if runtime.engine.plan.wants_harm:
             with runtime.shield():

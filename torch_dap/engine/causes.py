@@ -95,7 +95,7 @@ def _softmax(operands: dict[str, Any], index: tuple[int, ...]) -> str | None:
     if values is None or not values.dim():
         return None
     dim = operands["dim"] % values.dim()
-    row = Statistics(values[(*index[:dim], slice(None), *index[dim + 1 :])])
+    row = Statistics(values.movedim(dim, -1)[index[:dim] + index[dim + 1 :]])
     if row.max == -INFINITY:
         return "softmax of a row that is all -inf"
     return "softmax of a row that holds +inf" if row.max == INFINITY else None

@@ -22,6 +22,9 @@ class Clock:
         if self._leader() is optimizer:
             self._move_to(self.step + 1)
 
+    def is_led_by(self, optimizer: object) -> bool:
+        return not self._is_manual and self._leader() is optimizer
+
     def told(self) -> None:
         """From the first call on, the step is the number of calls, whatever an optimizer had counted before."""
         following = self.step + 1 if self._is_manual else 1

@@ -162,18 +162,18 @@ class Engine:
 
     def origin_of(self, tensor: Any) -> Origin | None:
         """Where the tensor's NaN or Inf began, if it has one and that is known."""
-        return self._runtime and self._runtime.origin_of(tensor)
+        return self._runtime.origin_of(tensor) if self._runtime else None
 
     def module_path(self, module: Any, frame: FrameType) -> str | None:
-        return self._runtime and self._runtime.modules.path_from(module, frame)
+        return self._runtime.modules.path_from(module, frame) if self._runtime else None
 
     def explain_exception(self, error: BaseException) -> str | None:
         """What the tensors behind an exception looked like."""
-        return self._runtime and self._runtime.explain_exception(error)
+        return self._runtime.explain_exception(error) if self._runtime else None
 
     def harm_of_uncaught(self, error: BaseException) -> Hit | None:
         """The hit, if the program raised this on finding a NaN. Its frames are dead, so `on_hit` is not called."""
-        return self._runtime and self._runtime.harm_of_uncaught(error)
+        return self._runtime.harm_of_uncaught(error) if self._runtime else None
 
     def notice(self, text: str, key: object = None) -> None:
         """Tells the user, once for each key or else text."""

@@ -102,7 +102,7 @@ class SubjectFacts(TensorFacts):
         return self.output is not None and self.operation.is_judged and bool(self.output.new & INF)
 
     @once
-    def param(self) -> str | None:  # type: ignore[override]
+    def param(self) -> str | None:
         if not isinstance(self.t, torch.nn.Parameter):
             return None
         # Before its first update a parameter may belong to a half-built model, whose names are not final.
@@ -110,7 +110,7 @@ class SubjectFacts(TensorFacts):
         return self.operation.runtime.modules.names_by_id(wanted).get(id(self.t))
 
     @once
-    def has_values(self) -> bool:  # type: ignore[override]
+    def has_values(self) -> bool:
         """False for memory that is uninitialised, or that a collective may still be filling."""
         info = self.operation.info
         if self.output is None or info.role in (Role.ALLOCATE, Role.COLLECTIVE):
@@ -135,7 +135,7 @@ class ParameterFacts(TensorFacts):
         self.at = at
 
     @once
-    def param(self) -> str | None:  # type: ignore[override]
+    def param(self) -> str | None:
         return self._name_of(self.parameter)
 
     @property
@@ -186,7 +186,7 @@ class HarmFacts(TensorFacts):
         self.param = param
         self.step = step
         self.rank = rank
-        self.op = birth and birth.op
-        self.module = birth and birth.site.module
-        self.phase = birth and birth.phase
-        self.address = birth and birth.address
+        self.op = birth.op if birth else None
+        self.module = birth.site.module if birth else None
+        self.phase = birth.phase if birth else None
+        self.address = birth.address if birth else None

@@ -88,7 +88,7 @@ class HarmHits:
 
     def _hit(self, condition: str, injury: Injury, scope: Scope, stack: Stack) -> Hit:
         trail, step = injury.trail, self._engine.step
-        origin = trail and origin_of(trail.birth, scope)
+        origin = origin_of(trail.birth, scope) if trail else None
         is_received = trail is not None and trail.birth.nature is Nature.RECEIVED
         if trail is None:
             details = ["No operation was watched, so its line is not known."]

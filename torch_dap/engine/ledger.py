@@ -89,7 +89,7 @@ class Ledger:
 
     def presumed_of(self, tensor: Tensor) -> Trail | None:
         entry = self._find(tensor)[1]
-        return entry and entry.presumed
+        return entry.presumed if entry else None
 
     def is_untouched(self, tensor: Tensor) -> bool:
         """Whether nothing at all has been written to memory that is presumed."""

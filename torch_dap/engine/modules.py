@@ -24,7 +24,9 @@ class _Tree:
 
     def read(self, root: Module, step: int) -> None:
         self.step = step
-        self.paths = {id(module): (weakref.ref(module), path) for path, module in root.named_modules()}
+        self.paths: dict[int, tuple[weakref.ref[Module], str]] = {
+            id(module): (weakref.ref(module), path) for path, module in root.named_modules()
+        }
         self.has_parameters = next(root.parameters(), None) is not None
 
     def path_of(self, module: Module, step: int) -> str | None:

@@ -165,7 +165,7 @@ class OperationHits:
         at = scope.blame(operation.live_stack)
         if trigger.line:
             at = self._runtime.gutter.place_in(trigger, operation.live_stack) or at
-        place = origin and origin.place
+        place = origin.place if origin else None
         if trigger.condition is None:
             what = operation.name
         elif trigger.condition.needs_birth:

@@ -11,6 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from ..tensors.torch_internals import OPTIMIZER_STEP, hide_from_compiler, leave_compiled_step
 from .patches import Patches
+from .stand_aside import StandAside
 from .threads import ThreadState
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ class OptimizerHooks:
         #: Torch is iterating over its hooks while ours runs, so they cannot be removed then.
         self.is_running = False
         self._copies: dict[int, list[tuple[Tensor, Tensor]]] = {}
+        self._stand_aside = StandAside(runtime)
         self._activity_seen = (0, 0)
 
     def install(self, patches: Patches) -> None:
@@ -46,8 +48,8 @@ class OptimizerHooks:
             return
         plan, state = runtime.engine.plan, runtime.threads.current()
         state.in_optimizer = True
+        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
         with runtime.faults:
-            closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
             if callable(closure):
                 runtime.sites.note_closure(closure)
             if runtime.is_watching:
@@ -55,6 +57,9 @@ class OptimizerHooks:
         if (plan.changes or plan.observers) and _is_outermost(sys._getframe(1)):
             with runtime.shield():
                 self._copies[id(optimizer)] = runtime.parameter_hits.before_update(_parameters(optimizer))
+        if runtime.is_watching and closure is None and _is_outermost(sys._getframe(1)):
+            with runtime.faults:
+                self._stand_aside.begin(optimizer, _updated(optimizer), state)
 
     def _after(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if torch.compiler.is_compiling():
@@ -67,6 +72,8 @@ class OptimizerHooks:
         self.steps_seen += 1
         self.is_running = True
         try:
+            if state.mode_aside is not None:
+                self._stand_aside.end(optimizer, _updated(optimizer), state)
             copies = self._copies.pop(id(optimizer), None)
             if runtime.engine.plan.wants_harm:
                 self._look_for_harm(optimizer, state)
@@ -86,7 +93,7 @@ class OptimizerHooks:
         if runtime.is_watching and seen[0] == origins.activity:
             return
         with runtime.shield():
-            updated = [parameter for parameter in _parameters(optimizer) if parameter.grad is not None]
+            updated = _updated(optimizer)
             states = []
             if runtime.is_watching:
                 for parameter in updated:
@@ -101,6 +108,10 @@ class OptimizerHooks:
 
 def _parameters(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _updated(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for parameter in _parameters(optimizer) if parameter.grad is not None]
 
 
 def _is_outermost(step_frame: FrameType) -> bool:

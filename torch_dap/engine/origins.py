@@ -222,6 +222,7 @@ class Origins:
             trails[NAN] = Trail(birth)
         if trails:
             self._ledger.record(tensor, trails)
+            self.suspicious_activity += bool(kinds & ~NEGATIVE_INF)
         return trails
 
     def _admit(self, operation: Operation) -> None:

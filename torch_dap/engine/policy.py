@@ -32,7 +32,8 @@ MOVES = CASTS | _names(
     select_scatter diagonal_scatter as_strided_scatter split_with_sizes_copy chunk_cat all_gather_copy_in
     unsafe_split full full_like
     new_full fill fill_diagonal zero zeros zeros_like new_zeros ones ones_like new_ones eye scalar_tensor rand rand_like
-    randn randn_like bernoulli efficientzerotensor foreach_zero abs relu threshold hardtanh clamp clip clamp_min clamp_max minimum maximum
+    randn randn_like bernoulli
+    efficientzerotensor foreach_zero abs relu threshold hardtanh clamp clip clamp_min clamp_max minimum maximum
     fmin fmax min max amin amax aminmax cummin cummax sort topk kthvalue median nanmedian unique2 nan_to_num
     max_pool2d max_pool2d_with_indices max_pool3d_with_indices threshold_backward slice_backward select_backward
     to_sparse to_sparse_csr to_dense nested_tensor_from_tensor_list to_padded_tensor jagged_to_padded_dense_forward"""

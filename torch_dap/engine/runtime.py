@@ -33,7 +33,7 @@ from .ranks import Ranks
 from .reads import watch_reads
 from .sampling import Sampling
 from .scaling import Scaling
-from .shields import Faults, Unseen
+from .shields import Faults, Shield
 from .sites import ForwardSites, Sites
 from .stacks import Stack, place_of, program_frames
 from .targets import Targets
@@ -82,12 +82,9 @@ class Runtime:
         self.optimizer_hooks = OptimizerHooks(self)
         self._training_patches, self._watching_patches, self._read_patches = Patches(), Patches(), Patches()
 
-    def shield(self) -> Unseen:
+    def shield(self) -> Shield:
         """The setting for all our work in the program's threads."""
-        return Unseen(self.engine, self.faults)
-
-    def unseen(self) -> Unseen:
-        return Unseen(self.engine)
+        return Shield(self.engine, self.faults)
 
     def sees_program(self) -> bool:
         """False while the debugger is evaluating something, or torch is tracing."""
@@ -232,7 +229,7 @@ class Runtime:
     def origin_of(self, tensor: Any) -> Origin | None:
         with self.shield():
             trail = policy.first_to_blame(self.ledger.trails_of(tensor).values())
-            return trail and origin_of(trail.birth, self.engine.scope)
+            return origin_of(trail.birth, self.engine.scope) if trail else None
         return None
 
     def explain_exception(self, error: BaseException) -> str | None:

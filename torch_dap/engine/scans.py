@@ -23,10 +23,12 @@ def all_finite(tensors: Sequence[Tensor]) -> bool:
     """True proves it. False may only mean that a sum overflowed: `kinds_of_each` then has the last word."""
     totals = []
     for tensor in tensors:
-        values = tensor if _is_ordinary(tensor) else _real_values(tensor)
-        if values is not None:
+        is_plain = type(tensor) in PLAIN and tensor.layout is torch.strided
+        if is_plain and tensor.dtype in SUMMABLE and not (tensor.is_nested or tensor.is_meta):
+            totals.append((tensor.detach() if tensor.requires_grad else tensor).sum())
+        elif (values := _real_values(tensor)) is not None:
             totals.append(values.sum() if values.dtype in SUMMABLE else values.sum(dtype=torch.float32))
-    return math.isfinite(sum(_read(totals)))
+    return math.isfinite(sum(read(totals)))
 
 
 def kinds_of(tensor: Tensor) -> int:
@@ -37,11 +39,11 @@ def kinds_of_each(tensors: Sequence[Tensor]) -> list[int]:
     """For each tensor, which of NAN, POSITIVE_INF and NEGATIVE_INF it holds."""
     found = [0] * len(tensors)
     present = [(slot, values) for slot, values in enumerate(map(_real_values, tensors)) if values is not None]
-    bounds = _read([bound for _, values in present for bound in values.aminmax()])
+    bounds = read([bound for _, values in present for bound in values.aminmax()])
     for (slot, values), low, high in zip(present, bounds[::2], bounds[1::2], strict=True):
         if math.isnan(low) or math.isnan(high):
             found[slot] = NAN
-            low, high = _read(list(values.nan_to_num(0.0, math.inf, -math.inf).aminmax()))
+            low, high = read(list(values.nan_to_num(0.0, math.inf, -math.inf).aminmax()))
         found[slot] |= (POSITIVE_INF if high == math.inf else 0) | (NEGATIVE_INF if low == -math.inf else 0)
     return found
 
@@ -75,15 +77,6 @@ def memory_of(tensor: Tensor) -> Tensor | None:
     return None if local.layout is torch.sparse_coo and not local.is_coalesced() else memory_of(local.values())
 
 
-def _is_ordinary(tensor: Tensor) -> bool:
-    return (
-        type(tensor) in PLAIN
-        and tensor.dtype in SUMMABLE
-        and tensor.layout is torch.strided
-        and not (tensor.is_nested or tensor.is_meta or (tensor.requires_grad and torch.is_grad_enabled()))
-    )
-
-
 def _real_values(tensor: Tensor) -> Tensor | None:
     values = readable(tensor) if can_be_nonfinite(tensor) else None
     if values is None or not values.numel():
@@ -93,12 +86,12 @@ def _real_values(tensor: Tensor) -> Tensor | None:
     return torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
 
 
-def _read(scalars: list[Tensor]) -> list[float]:
+def read(scalars: Sequence[Tensor]) -> list[float]:
     if len(scalars) < 2:
         return [scalar.item() for scalar in scalars]
     devices = [scalar.device for scalar in scalars]
     if devices.count(devices[0]) == len(devices):
-        return torch.stack(scalars).tolist()
+        return torch.stack(tuple(scalars)).tolist()
     stacked = {device: torch.stack([s for s in scalars if s.device == device]) for device in set(devices)}
     numbers = {device: iter(tensor.tolist()) for device, tensor in stacked.items()}
     return [next(numbers[device]) for device in devices]

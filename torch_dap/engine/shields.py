@@ -25,10 +25,10 @@ class Faults:
         return True
 
 
-class Unseen:
-    """Our operations are neither watched by us nor shown to the program's own modes and subclasses."""
+class Shield:
+    """Also keeps our operations from being watched, by us or by the program's own modes and subclasses."""
 
-    def __init__(self, engine: "Engine", faults: Faults | None = None) -> None:
+    def __init__(self, engine: "Engine", faults: Faults) -> None:
         self._muting = engine.muting
         self._faults = faults
 
@@ -46,4 +46,4 @@ class Unseen:
         for mode in self._modes:
             internals.push_mode(mode)
         self._muting.__exit__()
-        return error is not None and self._faults is not None and self._faults.__exit__(kind, error, traceback)
+        return error is not None and self._faults.__exit__(kind, error, traceback)

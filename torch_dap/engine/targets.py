@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
+from ..tensors.privacy import unobserved
 from ..tensors.values import is_freed
 from .modules import ModuleNames
 from .scans import memory_of
@@ -53,21 +54,22 @@ class Targets:
         self._searched_in_step = -1
 
     def of(self, value: object, label: str) -> Target:
-        with self._runtime.unseen():
-            if isinstance(value, Module):
-                return self._of_module(value, label)
-            if not isinstance(value, Tensor):
-                raise ValueError(f"only a tensor or a module can be watched, and {label} is a {type(value).__name__}")
-            target = self._of_member(value, label, as_grad=False)
-            memory = memory_of(value)
-            if target is None and (memory is None or not memory.numel() or is_freed(memory)):
-                raise ValueError(f"{label} has no elements in memory to watch")
-            return target or StorageTarget(label, memory)  # type: ignore[arg-type]
+        if isinstance(value, Module):
+            return self._of_module(value, label)
+        if not isinstance(value, Tensor):
+            raise ValueError(f"only a tensor or a module can be watched, and {label} is a {type(value).__name__}")
+        with unobserved():
+            target, memory = self._of_member(value, label, as_grad=False), memory_of(value)
+        if target is not None:
+            return target
+        if memory is None or not memory.numel() or is_freed(memory):
+            raise ValueError(f"{label} has no elements in memory to watch")
+        return StorageTarget(label, memory)
 
     def grad_of(self, tensor: object, label: str) -> Target:
         if not isinstance(tensor, Tensor) or not (tensor.is_leaf or tensor.retains_grad):
             raise ValueError(f"{label} is never set: only a leaf tensor, or one that retains it, has a gradient")
-        with self._runtime.unseen():
+        with unobserved():
             return self._of_member(tensor, label, as_grad=True) or LooseGradTarget(label, tensor)
 
     def _of_module(self, module: Module, label: str) -> Target:

@@ -27,6 +27,7 @@ class ThreadState:
         self.thread = threading.current_thread()
         self.serial = next(serials) if is_new else 0
         self.mode: Any = None
+        self.mode_aside: Any = None
         self.pushed_in_inference = False
         #: Operations so far in this step, and whether they have been counted from its start.
         self.count = 0
@@ -46,7 +47,7 @@ class ThreadState:
     def name(self) -> str | None:
         """What follows `@` in an address. None for the main thread of the main process."""
         worker = torch.utils.data.get_worker_info()
-        process = multiprocessing.parent_process() and multiprocessing.current_process().name
+        process = multiprocessing.current_process().name if multiprocessing.parent_process() else None
         names = [f"worker-{worker.id}" if worker else process]
         if self.thread is not threading.main_thread():
             names.append(self.thread.name)
@@ -117,6 +118,16 @@ class Threads:
             self._pop(state)
         return True
 
+    def stand_aside(self, state: ThreadState) -> None:
+        if not torch.is_inference_mode_enabled() and self._can_switch(state, wanted=False):
+            state.mode_aside = state.mode
+            self._pop(state)
+
+    def step_back_in(self, state: ThreadState) -> None:
+        mode, state.mode_aside = state.mode_aside, None
+        if state.mode is None and mode is not None:
+            self._put_at_bottom(state, mode)
+
     def begin_step(self) -> None:
         for state in list(self.states.values()):
             state.count, state.counted_from_start = 0, True
@@ -167,13 +178,16 @@ class Threads:
         return True
 
     def _push(self, state: ThreadState, step_begins: bool) -> None:
-        """At the bottom, since the program's own modes pop whatever is on top when they end."""
-        state.mode = self._make_mode(state)
         state.count, state.counted_from_start = 0, step_begins
         state.sequence_number = internals.next_sequence_number()
         state.pushed_in_inference = torch.is_inference_mode_enabled()
-        for mode in (state.mode, *internals.pop_modes()):
-            internals.push_mode(mode)
+        self._put_at_bottom(state, self._make_mode(state))
+
+    def _put_at_bottom(self, state: ThreadState, mode: Any) -> None:
+        """The program's own modes pop whatever is on top when they end."""
+        state.mode = mode
+        for each in (mode, *internals.pop_modes()):
+            internals.push_mode(each)
 
     def _pop(self, state: ThreadState) -> None:
         for mode in internals.pop_modes():

@@ -58,6 +58,11 @@ _excluded_keys = _private("_C._dispatch_tls_local_exclude_set")
 _included_keys = _private("_C._dispatch_tls_local_include_set")
 _force_keys = _private("_C._ForceDispatchKeyGuard")
 _KeySet = _private("_C.DispatchKeySet")
+norms_of: Callable[[list[Tensor]], list[Tensor]] = _private("_foreach_norm")
+_tracing_state = _private("_C._get_tracing_state")
+_set_tracing_state = _private("_C._set_tracing_state")
+_without_functorch = _private("_C._DisableFuncTorch")
+_without_autocast = _private("_C._DisableAutocast")
 _OpOverload = _private("_ops.OpOverload")
 
 
@@ -89,7 +94,21 @@ def pop_modes() -> list[Any]:
 
 def is_being_traced() -> bool:
     """Whether tensors may be stand-ins, and whatever we ran on them would end up in someone's graph."""
-    return torch.compiler.is_compiling() or (mode_count() > 0 and hasattr(mode_at(0), "_mode_key"))
+    if torch.compiler.is_compiling() or _tracing_state() is not None:
+        return True
+    return mode_count() > 0 and hasattr(mode_at(0), "_mode_key")
+
+
+@contextmanager
+def without_transforms() -> Iterator[None]:
+    """Switches off the JIT's tracer, the transforms of `torch.func` and autocast."""
+    tracing_state = _tracing_state()
+    _set_tracing_state(None)
+    try:
+        with _without_functorch(), _without_autocast():
+            yield
+    finally:
+        _set_tracing_state(tracing_state)
 
 
 def restore_dispatch_to_modes() -> None:
