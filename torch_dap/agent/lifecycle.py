@@ -63,7 +63,7 @@ def begin_session() -> list[str]:
     if (folder := sys.modules[__name__.partition(".")[0]].__spec__) and folder.has_location:
         pydevd_internals.hide_folder(os.path.join(os.path.dirname(folder.origin or ""), ""))
     breakpoints.refusals[:] = [said[pydevd_internals.STOPS]] if pydevd_internals.STOPS in said else []
-    _install()
+    _install(with_views=pydevd_internals.VIEWS not in said)
     _override("on_notice", notices.tell)
     if not breakpoints.refusals:
         _override("on_guard_hit", stopping.stop_at)
@@ -95,7 +95,7 @@ def _after_fork() -> None:
 
 
 @functools.cache
-def _install() -> None:
+def _install(with_views: bool) -> None:
     """Once for each process; a forked child inherits all of it."""
     engine = get_engine()
     engine.ignores_thread = pydevd_internals.is_debugger_thread
@@ -114,7 +114,8 @@ def _install() -> None:
     sys.excepthook = functools.partial(_on_uncaught, sys.excepthook)
     if not breakpoints.refusals:
         pydevd_internals.add_resolver(operands.Resolver())
-    engine.when_torch_loads(_install_views)
+    if with_views:
+        engine.when_torch_loads(_install_views)
 
 
 def _install_views() -> None:

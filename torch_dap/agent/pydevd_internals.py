@@ -26,6 +26,7 @@ _PROCESSOR = "_pydevd_bundle.pydevd_process_net_command_json:PyDevJsonCommandPro
 
 AGENT = "tensor features"
 STOPS = "tensor breakpoints"
+VIEWS = "tensor views"
 
 _NEEDS = {
     AGENT: (
@@ -54,6 +55,7 @@ _NEEDS = {
         f"{_FRAMES}:_FramesTracker.get_variable",
         f"{_FRAMES}:_FramesTracker._register_variable",
         f"{_FRAMES}:_ObjectVariable.get_child_variable_named",
+        f"{_FRAMES}:_ObjectVariable.get_var_data",
     ),
     STOPS: (
         "pydevd:PyDB.notify_thread_created",
@@ -62,6 +64,12 @@ _NEEDS = {
         "_pydevd_bundle.pydevd_extension_api:TypeResolveProvider",
         "_pydevd_bundle.pydevd_extension_utils:extensions_of_type",
         _THREAD_INFO,
+    ),
+    # Used in `views.pydevd_internals`.
+    VIEWS: (
+        "_pydevd_bundle.pydevd_api:internal_get_variable_json",
+        f"{_FRAMES}:_ObjectVariable.get_children_variables",
+        f"{_FRAMES}:_ObjectVariable.get_variable_reference",
     ),
 }
 
