@@ -172,8 +172,12 @@ class UpdateFacts(ParameterFacts):
             return math.nan
         wide = torch.promote_types(after.dtype, torch.float32)
         before = self.before.to(wide)
-        moved, size = torch.stack([(after.to(wide) - before).abs().mean(), before.abs().mean()]).tolist()
+        moved, size = torch.stack([_mean_size(after.to(wide) - before), _mean_size(before)]).tolist()
         return float(moved / (size + 1e-9))
+
+
+def _mean_size(scratch: Tensor) -> Tensor:
+    return (scratch.abs() if scratch.is_complex() else scratch.abs_()).mean()
 
 
 class HarmFacts(TensorFacts):

@@ -34,6 +34,10 @@ class Observer:
         """False lets the engine leave this observer, and perhaps the dispatch mode, out of that step."""
         return True
 
+    def vouches_for(self, operation: "Operation") -> bool:
+        """True says that all its subjects are finite. One that measures them anyway spares the engine a scan."""
+        return False
+
     def operation(self, operation: "Operation") -> None:
         """An operation has returned."""
 

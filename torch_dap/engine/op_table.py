@@ -112,7 +112,8 @@ def _with_lazy_values(call: Callable[..., Any], /, *args: Any, **kwargs: Any) ->
 
 
 def _role(function: Any, library: str, name: str, schema: Any) -> Role:
-    if library in _BOOKKEEPING or name.startswith("sym_"):
+    # Torch slips in a `detach` wherever Python still holds a result, as a debugger does, which would shift addresses.
+    if library in _BOOKKEEPING or name.startswith("sym_") or name == "detach":
         return Role.BOOKKEEPING
     if library in policy.COLLECTIVE_LIBRARIES:
         return Role.VIEW if name in policy.ONLY_SEND else Role.COLLECTIVE

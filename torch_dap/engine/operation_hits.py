@@ -42,6 +42,9 @@ class OperationHits:
         #: Births in backward that wait for their node's results, and the hook that brings those, by thread.
         self._waiting: dict[ThreadState, tuple[list[Operation], Any]] = {}
 
+    def is_vouched_for(self, operation: Operation) -> bool:
+        return any(observer.vouches_for(operation) for observer in self._observers_of(operation))
+
     def observe(self, operation: Operation) -> None:
         plan = self._engine.plan
         is_birth = any(output.new for output in operation.outputs)

@@ -146,7 +146,7 @@ class Runtime:
         """Autograd has just made a node for this operation. Its backward will be blamed on this site."""
         state.sequence_number = next_number
         try:
-            site, name = self.sites.here(sys._getframe(2)), info.name
+            site, name = self.sites.here(sys._getframe(1)), info.name
             if state.backward_frame is not None and internals.current_node() is not None:
                 operation = Operation(self, state, info, (), {})  # The graph of a gradient belongs to its forward.
                 site, name = operation.site, operation.forward_op or name
@@ -187,7 +187,8 @@ class Runtime:
             raise
         operation.seconds = perf_counter() - started
         with self.shield():
-            needs_following = needs_following or (info.scans and not is_clean(info, args, kwargs, operation.result))
+            if info.scans and not needs_following and not self.operation_hits.is_vouched_for(operation):
+                needs_following = not is_clean(info, args, kwargs, operation.result)
             self._finish(operation, before if needs_following else None, threats)
         return operation.result
 
