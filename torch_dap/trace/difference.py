@@ -15,7 +15,6 @@ from .sites import Site
 
 # Sums of the same float32 values can differ by this much when they are taken in another order.
 _SUMMING_ERROR = 3e-6
-_FINGERPRINT_ERROR = 1e-5
 # A fingerprint moves by about the norm of what changed; this many times that is beyond chance.
 _FINGERPRINT_SPREAD = 3
 # What an event in the aligner's window takes in memory, with room to spare.
@@ -44,19 +43,16 @@ class Tolerance:
                 return f"{name} {getattr(a, name)} against {getattr(b, name)}"
         whole_numbers = not any("float" in dtype or "complex" in dtype for dtype in (a.dtype, b.dtype))
         rtol, atol = (0.0, 0.0) if whole_numbers else (self.rtol, self.atol)
-        rms, norm = (max(size, 0.0) if size == size else 0.0 for size in (max(a.rms, b.rms), max(a.norm, b.norm)))
+        of_sums = max(rtol, _SUMMING_ERROR) if self.rtol or self.atol else 0.0
+        rms, norm = (size if size == size else 0.0 for size in (max(a.rms, b.rms), max(a.norm, b.norm)))
         largest = max((size for size in (a.absmax, b.absmax) if math.isfinite(size)), default=rms)
-        of_sums = max(rtol, _SUMMING_ERROR)
         limits = {"max": rtol * largest, "min": rtol * largest, "mean": of_sums * rms, "rms": of_sums * rms}
         for name, limit in limits.items():
             if abs(getattr(a, name) - getattr(b, name)) > atol + limit:
                 return f"{name} {getattr(a, name):.9g} against {getattr(b, name):.9g}"
-        bits_differ = a.dtype == b.dtype and a.checksum != b.checksum
-        if abs(a.fingerprint - b.fingerprint) > _FINGERPRINT_SPREAD * (
-            atol * math.sqrt(a.numel) + max(rtol, _FINGERPRINT_ERROR) * norm
-        ):
-            return "like statistics but other elements" if bits_differ else "the same values in another order"
-        return "the last bits of some elements" if bits_differ and not rtol and not atol else None
+        if abs(a.fingerprint - b.fingerprint) > _FINGERPRINT_SPREAD * (atol * math.sqrt(a.numel) + of_sums * norm):
+            return "the statistics agree, but not the fingerprints: the values are in another order, or a few differ"
+        return None
 
 
 class Comparison:

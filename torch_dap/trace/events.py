@@ -41,7 +41,6 @@ class RecordedTensor:
         self.min, self.max, self.absmin, self.mean, self.std, self.rms, self.norm, self.zeros, self.fingerprint = (
             math.nan if value is None else float(value) for value in row[7:16]
         )
-        self.checksum: int | None = None if row[16] is None else int(row[16])
         self.inf_count = self.posinf_count + self.neginf_count
         self.absmax = max(abs(self.min), abs(self.max))
 

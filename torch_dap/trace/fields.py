@@ -55,7 +55,6 @@ FIELDS: dict[str, Field] = {
     **{name: _statistic(name) for name in ("nan_count", "inf_count", "posinf_count", "neginf_count")},
     **{name: _statistic(name) for name in ("min", "max", "absmax", "absmin", "mean", "std", "rms", "norm", "zeros")},
     "fingerprint": _statistic("fingerprint"),
-    "checksum": _of_tensor("checksum"),
     "grad_norm": _amount("grad_norm"),
     "change": _amount("change"),
     "values": Field(lambda _, tensor: tensor.load() if tensor is not None and tensor.kept else None),

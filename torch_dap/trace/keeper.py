@@ -21,6 +21,7 @@ class Keeper:
     def __init__(self, writer: PartWriter, conditions: Sequence[str], notice: Callable[[str], None]) -> None:
         self._writer, self._notice = writer, notice
         self._conditions = [parse(text) for text in conditions]
+        self.has_conditions = bool(conditions)
 
     def offer(self, kind: str, facts: Any, step: int, key: Key) -> None:
         """Keep the subject if it meets one of the user's conditions."""

@@ -1,10 +1,9 @@
 """A tensor's statistics and fingerprint, in as few passes over it as will do.
 
-Healthy tensors take a short path of reductions that allocate nothing. Any other is left to `Statistics`, which
-defines what the numbers mean.
+Healthy tensors take a short path of reductions that allocate next to nothing. Any other is left to `Statistics`,
+which defines what the numbers mean.
 """
 
-import functools
 import math
 import threading
 from collections.abc import Iterator
@@ -12,56 +11,75 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ..tensors.chunks import without_repeats
+from ..tensors.chunks import pieces, without_repeats
 from ..tensors.statistics import Statistics
 from ..tensors.values import last_offset, readable
-from .schema import FINGERPRINT_PERIOD, FINGERPRINT_STAND_INS, FINGERPRINT_TURNS, Measures
+from .fingerprints import is_dense, of_list, sum_and_fingerprint, without_copying
+from .schema import FINGERPRINT_STAND_INS, Measures
 
-_CHUNK = 1 << 19
+_CHUNK = 1 << 20
 _ROW = 1024
+_FEW = 384
+# Up to this many elements the cost is in the calls, not in the passes, so the work is done in float64.
+_SMALL = 1 << 12
 _WIDE = (torch.float64, torch.int64, torch.int32)
 _PLAIN = (*_WIDE, torch.float32, torch.float16, torch.bfloat16, torch.int16, torch.int8, torch.uint8, torch.bool)
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 # Between these, squares neither overflow nor vanish in float32.
 _SMALLEST, _LARGEST = 1e-15, 1e15
 # Below this share of the mean square, a variance taken from sums has lost too many digits.
-_CANCELLATION = 0.02
-# A permuted tensor is copied instead when its weights would be longer than this.
-_LONGEST_WEIGHTS = 1 << 14
+_CANCELLATION = {torch.float32: 0.02, torch.float64: 1e-8}
 _MOST_REPEATED = 1 << 24
+# A reordering view of more elements than this gets no fingerprint: whatever reads it next will show the order.
+_LARGE_VIEW = 1 << 15
 
 _scratch = threading.local()
 
 
 def measure(tensor: Tensor) -> Measures | None:
     """None for a tensor with no values, such as a meta tensor, or with too many to read."""
-    values = readable(tensor)
+    values = _values_of(tensor)
     if values is None or (_is_vast(values) and _is_vast(without_repeats(values))):
         return None
-    if tensor.layout is not torch.strided or values.numel() == 0 or values.dtype not in _PLAIN or _is_vast(values):
+    count = values.numel()
+    if not count or tensor.layout is not torch.strided or values.dtype not in _PLAIN or _is_vast(values):
         return _measure_any(values, Statistics(tensor))
-    if values.numel() == 1:
-        return _measure_one(values)
-    if values.is_contiguous():
-        return _measure_finite(values, None) or _measure_any(values)
-    stored = _in_memory_order(values)
-    if stored is None:
-        return _measure_finite(values, None) or _measure_any(values)
-    return _measure_finite(stored, _fingerprint(values)) or _measure_any(values)
+    measures = _measure_few(values) if count <= _FEW else _measure_finite(values, count)
+    return measures or _measure_any(values, Statistics(values))
 
 
-def rearranged(known: Measures, tensor: Tensor) -> Measures | None:
-    """The measures of a tensor that holds the same elements as a measured one, in another order."""
-    values = readable(tensor)
+def derived(known: Measures, tensor: Tensor, is_reordered: bool, is_view: bool) -> Measures | None:
+    """The measures of a tensor that holds the same elements as a measured one."""
+    if not is_reordered and (is_view or known.fingerprint == known.fingerprint):
+        return known
+    if is_view and not tensor.is_nested and tensor.numel() > _LARGE_VIEW:
+        return known._replace(fingerprint=math.nan)
+    values = _values_of(tensor)
     is_finite = not (known.nan_count or known.posinf_count or known.neginf_count) and known.norm < _LARGEST
     if (
         values is None
         or not is_finite
+        or values.numel() <= _FEW
         or values.dtype not in _PLAIN
-        or values.numel() != tensor.numel()
-        or _is_vast(values)
+        or tensor.layout is not torch.strided
     ):
         return measure(tensor)
-    return known._replace(fingerprint=_fingerprint(values))
+    chunks = _chunks(values, _working_type(values, values.numel()))
+    return known._replace(fingerprint=sum(sum_and_fingerprint(chunk, offset)[1] for offset, chunk in chunks))
+
+
+def _values_of(tensor: Tensor) -> Tensor | None:
+    """`readable`, with a short cut for the commonest kind of tensor."""
+    if type(tensor) in _PLAIN_TYPES and tensor.dtype is torch.float32 and not (tensor.is_meta or tensor.is_nested):
+        try:
+            if (
+                tensor.is_contiguous()
+                and 4 * tensor.storage_offset() + tensor.nbytes <= tensor.untyped_storage().nbytes()
+            ):
+                return tensor.detach() if tensor.requires_grad else tensor
+        except (RuntimeError, NotImplementedError):  # Sparse and transformed tensors have no storage of their own.
+            pass
+    return readable(tensor)
 
 
 def _is_vast(values: Tensor) -> bool:
@@ -69,82 +87,73 @@ def _is_vast(values: Tensor) -> bool:
     return values.numel() > _MOST_REPEATED and values.numel() > last_offset(values) + 1
 
 
-def _fingerprint(values: Tensor) -> float:
-    """Of a finite tensor. A cosine of a sum splits into products, so a permuted tensor needs no copy."""
-    if values.dtype == torch.float32 and not values.is_contiguous():
-        plan = _permuted_weights(values.shape, values.stride(), values.device)
-        if plan is not None:
-            rows, columns = plan
-            width = len(columns) // 2
-            matrix = values.as_strided((rows.shape[1], width), (width, 1))
-            # With `out`, autocast leaves the product alone.
-            return torch.mm(rows, matrix, out=rows.new_empty(0)).view(-1).dot(columns).item()
-    return sum(_weigh(chunk, offset) for offset, chunk in _chunks(values, _working_type(values)))
+def _measure_few(values: Tensor) -> Measures | None:
+    """None unless every element is finite. Calling torch would cost more than Python's own loops."""
+    numbers = [values.item()] if values.ndim == 0 else (values if values.ndim == 1 else values.reshape(-1)).tolist()
+    count, norm = len(numbers), math.hypot(*numbers)
+    if not norm < _LARGEST:
+        return None
+    low, high = float(min(numbers)), float(max(numbers))
+    mean = low if low == high else sum(numbers) / count
+    spread = math.dist(numbers, [mean] * count) / math.sqrt(count - 1) if count > 1 else math.nan
+    absmin = low if low > 0 else min(map(abs, filter(None, numbers)), default=math.nan)
+    zeros = 0.0 if low > 0 else numbers.count(0) / count
+    return Measures(0, 0, 0, low, high, absmin, mean, spread, norm / math.sqrt(count), norm, zeros, of_list(numbers))
 
 
-def _measure_one(values: Tensor) -> Measures:
-    value = float(values.item())
-    if not (_SMALLEST < abs(value) < _LARGEST or value == 0):
-        return _measure_any(values)
-    size, checksum = abs(value), _checksum(values.reshape(1).to(_working_type(values)))
-    return Measures(0, 0, 0, value, value, size or math.nan, value, math.nan, size, size, not size, value, checksum)
-
-
-def _measure_finite(values: Tensor, known_fingerprint: float | None) -> Measures | None:
+def _measure_finite(values: Tensor, count: int) -> Measures | None:
     """None unless every element is finite and of a moderate size."""
-    count, dtype = values.numel(), _working_type(values)
+    dtype = _working_type(values, count)
+    permuted = None
+    if values.dtype is dtype and not values.is_contiguous() and is_dense(values):
+        permuted = without_copying(values)
+        values = values if permuted is None else values.as_strided((count,), (1,))
     low, high, absmin = math.inf, -math.inf, math.inf
-    total = squares = weighed = 0.0
-    zeros = checksum = 0
+    total = squares = fingerprint = zeros = 0.0
     for offset, chunk in _chunks(values, dtype):
-        least, most = (bound.item() for bound in torch.aminmax(chunk))
+        bounds = torch.aminmax(chunk)
+        least, most = bounds[0].item(), bounds[1].item()
         if not -_LARGEST < least <= most < _LARGEST:
             return None
         low, high = min(low, least), max(high, most)
-        total += chunk.sum().item()
+        if least == most == 0:
+            zeros += chunk.numel()
+            continue
+        chunk_total, chunk_fingerprint = sum_and_fingerprint(chunk, offset)
+        total, fingerprint = total + chunk_total, fingerprint + chunk_fingerprint
         squares += _sum_of_squares(chunk)
-        checksum += _checksum(chunk)
-        if known_fingerprint is None:
-            weighed += _weigh(chunk, offset)
         chunk_zeros, chunk_absmin = _near_zero(chunk, least, most)
         zeros, absmin = zeros + chunk_zeros, min(absmin, chunk_absmin)
     if 0 < max(-low, high) < _SMALLEST:
         return None
     mean = low if low == high else total / count
     deviations = 0.0 if low == high else squares - total * mean
-    if low != high and deviations < _CANCELLATION * squares:
+    if low != high and deviations < _CANCELLATION[dtype] * squares:
         deviations = _squared_deviations(values, dtype, mean)
-    return Measures(
-        *(0, 0, 0, low, high, absmin if zeros < count else math.nan),
-        *(mean, math.sqrt(deviations / (count - 1)), math.sqrt(squares / count), math.sqrt(squares)),
-        *(zeros / count, weighed if known_fingerprint is None else known_fingerprint, _wrap(checksum)),
-    )
+    spread, norm = math.sqrt(deviations / (count - 1)), math.sqrt(squares)
+    absmin, fingerprint = absmin if zeros < count else math.nan, fingerprint if permuted is None else permuted
+    return Measures(0, 0, 0, low, high, absmin, mean, spread, norm / math.sqrt(count), norm, zeros / count, fingerprint)
 
 
-def _measure_any(values: Tensor, statistics: Statistics | None = None) -> Measures:
-    statistics = statistics or Statistics(values)
-    values = without_repeats(values) if _is_vast(values) else values
-    real = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
-    weighed, checksum = 0.0, 0
-    for offset, chunk in _chunks(real, _working_type(real)):
-        finite = chunk.nan_to_num(*FINGERPRINT_STAND_INS)
-        checksum += _checksum(finite)
-        weighed += _weigh(finite.cpu().double(), offset)
-    named = (getattr(statistics, name) for name in Measures._fields[:-2])
-    return Measures._make((*named, weighed, _wrap(checksum)))
+def _measure_any(values: Tensor, statistics: Statistics) -> Measures:
+    fingerprint = math.nan
+    if not _is_vast(values):
+        real = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
+        fingerprint = 0.0
+        for offset, chunk in _chunks(real, _working_type(real, real.numel())):
+            fingerprint += sum_and_fingerprint(chunk.nan_to_num(*FINGERPRINT_STAND_INS).cpu().double(), offset)[1]
+    return Measures._make((*(getattr(statistics, name) for name in Measures._fields[:-1]), fingerprint))
 
 
 def _near_zero(chunk: Tensor, least: float, most: float) -> tuple[int, float]:
     """How many elements are zero, and the smallest magnitude of the others."""
     if least > 0 or most < 0:
         return 0, min(abs(least), abs(most))
-    if least == most:
-        return chunk.numel(), math.inf
-    sizes = torch.abs(chunk, out=_buffer("sizes", chunk))
+    sizes = chunk.abs() if chunk.numel() <= _SMALL else torch.abs(chunk, out=_buffer("sizes", chunk, chunk.dtype))
     if least < 0 < most and (smallest := sizes.amin().item()) > 0:
         return 0, smallest
     # Counting is many times faster on integers.
-    nonzero = int(sizes.view(torch.int32 if sizes.dtype == torch.float32 else torch.int64).count_nonzero())
+    nonzero = int(sizes.view(torch.int32 if sizes.dtype is torch.float32 else torch.int64).count_nonzero())
     return chunk.numel() - nonzero, torch.threshold_(sizes, 0, math.inf).amin().item()
 
 
@@ -152,7 +161,7 @@ def _squared_deviations(values: Tensor, dtype: torch.dtype, mean: float) -> floa
     total = squares = 0.0
     for _, chunk in _chunks(values, dtype):
         # Dividing first keeps the squares of tiny deviations from vanishing.
-        shifted = torch.sub(chunk, mean, out=_buffer("sizes", chunk)).div_(mean)
+        shifted = torch.sub(chunk, mean, out=_buffer("sizes", chunk, dtype)).div_(mean)
         total += shifted.sum().item()
         squares += _sum_of_squares(shifted)
     return max(0.0, squares - total * total / values.numel()) * mean * mean
@@ -160,110 +169,39 @@ def _squared_deviations(values: Tensor, dtype: torch.dtype, mean: float) -> floa
 
 def _sum_of_squares(chunk: Tensor) -> float:
     """Row by row, since one long float32 sum loses its fourth digit."""
-    whole = chunk.numel() - chunk.numel() % _ROW
-    if whole <= 2 * _ROW:
+    rows, rest = divmod(chunk.numel(), _ROW)
+    if rows < 2 or chunk.dtype is torch.float64:
         return chunk.dot(chunk).item()
-    norms = torch.linalg.vector_norm(chunk.as_strided((whole // _ROW, _ROW), (_ROW, 1)), dim=1)
-    return float(norms.square_().sum()) + (_sum_of_squares(chunk[whole:]) if whole < chunk.numel() else 0)
+    norms = torch.linalg.vector_norm(chunk.as_strided((rows, _ROW), (_ROW, 1)), dim=1)
+    return norms.dot(norms).item() + (_sum_of_squares(chunk[-rest:]) if rest else 0)
 
 
-def _checksum(chunk: Tensor) -> int:
-    return int(chunk.as_strided(chunk.shape, (1,)).view(torch.int32).sum(dtype=torch.int32))
+def _working_type(values: Tensor, count: int) -> torch.dtype:
+    return torch.float64 if (count <= _SMALL or values.dtype in _WIDE) and not values.is_mps else torch.float32
 
 
-def _wrap(checksum: int) -> int:
-    return (checksum + 2**31) % 2**32 - 2**31
+def _chunks(values: Tensor, dtype: torch.dtype) -> Iterator[tuple[int, Tensor]]:
+    """Flat pieces in index order, each after the index of its first element. A piece is valid until the next."""
+    offset, is_contiguous = 0, values.is_contiguous()
+    if is_contiguous and values.ndim != 1:
+        values = values.view(-1)
+    for piece in pieces(values, _CHUNK):
+        if is_contiguous and piece.dtype is dtype:
+            yield offset, piece
+        elif piece.numel() <= _SMALL:
+            yield offset, piece.to(dtype) if is_contiguous else piece.to(dtype).contiguous().view(-1)
+        else:
+            flat = _buffer("copy", piece, dtype)
+            flat.view(piece.shape).copy_(piece)
+            yield offset, flat
+        offset += piece.numel()
 
 
-def _weigh(chunk: Tensor, offset: int) -> float:
-    return chunk.dot(_weights(offset % FINGERPRINT_PERIOD, chunk.numel(), chunk.dtype, chunk.device)).item()
-
-
-def _working_type(values: Tensor) -> torch.dtype:
-    return torch.float64 if values.dtype in _WIDE and not values.is_mps else torch.float32
-
-
-def _chunks(values: Tensor, dtype: torch.dtype, offset: int = 0) -> Iterator[tuple[int, Tensor]]:
-    """Flat pieces in index order, each with the index of its first element. A piece is valid until the next."""
-    count = values.numel()
-    if count > _CHUNK:
-        rows = values.view(-1) if values.is_contiguous() else values
-        for piece in rows[0:1] if len(rows) == 1 else rows.split(max(1, _CHUNK * len(rows) // count)):
-            yield from _chunks(piece, dtype, offset)
-            offset += piece.numel()
-    elif values.dtype == dtype and values.is_contiguous():
-        yield offset, values if values.ndim == 1 else values.view(-1)
-    elif count:
-        flat = _buffer("copy", values, dtype)
-        flat.view(values.shape).copy_(values)
-        yield offset, flat
-
-
-def _buffer(purpose: str, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+def _buffer(purpose: str, like: Tensor, dtype: torch.dtype) -> Tensor:
     """Memory that is used again, since a fresh block costs more than the pass that fills it."""
-    key = (purpose, dtype or like.dtype, like.device)
-    buffers: dict[object, Tensor] = _scratch.__dict__.setdefault("buffers", {})
+    key = (purpose, dtype, like.device)
+    buffers: dict[object, Tensor] = _scratch.__dict__
     if key not in buffers:
         with torch.inference_mode(False):
-            buffers[key] = torch.empty(_CHUNK, dtype=key[1], device=like.device)
-    return buffers[key][: like.numel()]
-
-
-def _angles(indices: Tensor) -> Tensor:
-    turns = indices % FINGERPRINT_PERIOD * FINGERPRINT_TURNS % FINGERPRINT_PERIOD
-    return turns.double() * (2 * math.pi / FINGERPRINT_PERIOD)
-
-
-@functools.cache
-def _cosines(dtype: torch.dtype, device: torch.device) -> Tensor:
-    return _angles(torch.arange(FINGERPRINT_PERIOD + _CHUNK, device="cpu")).cos_().to(device, dtype)
-
-
-@functools.lru_cache(maxsize=1024)
-def _weights(start: int, count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return _cosines(dtype, device)[start : start + count]
-
-
-@functools.lru_cache(maxsize=1024)
-def _memory_order(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...] | None:
-    """The dimensions longer than 1, outermost in memory first. None when elements overlap or leave gaps."""
-    order = sorted((dim for dim, size in enumerate(shape) if size != 1), key=lambda dim: -strides[dim])
-    expected = 1
-    for dim in reversed(order):
-        if strides[dim] != expected:
-            return None
-        expected *= shape[dim]
-    return tuple(order)
-
-
-def _in_memory_order(values: Tensor) -> Tensor | None:
-    return values.as_strided((values.numel(),), (1,)) if _memory_order(values.shape, values.stride()) else None
-
-
-@functools.lru_cache(maxsize=128)
-def _permuted_weights(
-    shape: tuple[int, ...], strides: tuple[int, ...], device: torch.device
-) -> tuple[Tensor, Tensor] | None:
-    """See the memory as a matrix: the cosines and sines of its rows' indices, and those of its columns'."""
-    order = _memory_order(shape, strides)
-    if order is None:
-        return None
-
-    def length(cut: int) -> int:
-        return math.prod(shape[dim] for dim in order[:cut]) + math.prod(shape[dim] for dim in order[cut:])
-
-    def angles(dims: tuple[int, ...]) -> Tensor:
-        indices = torch.zeros(1, dtype=torch.int64, device="cpu")
-        for dim in dims:
-            along = torch.arange(shape[dim], device="cpu") * math.prod(shape[dim + 1 :])
-            indices = (indices[:, None] + along).view(-1)
-        return _angles(indices)
-
-    cut = min(range(len(order) + 1), key=length)
-    if length(cut) > _LONGEST_WEIGHTS:
-        return None
-    rows, columns = angles(order[:cut]), angles(order[cut:])
-    return (
-        torch.stack([rows.cos(), rows.sin()]).to(device, torch.float32),
-        torch.cat([columns.cos(), -columns.sin()]).to(device, torch.float32),
-    )
+            buffers[key] = torch.empty(_CHUNK, dtype=dtype, device=like.device)
+    return buffers[key].as_strided((like.numel(),), (1,))

@@ -19,17 +19,27 @@ class Places:
         # The key of our entries in the memos of stacks, which outlive us.
         self._token = object()
 
-    def of_operation(self, operation: "Operation") -> int:
-        stack, running, scope = operation.stack, operation.live_stack, self._scope()
-        sites: dict[object, int] = stack.memo.setdefault(self._token, {})
-        words = (operation.name, operation.phase, operation.module, None, operation.rank, operation.thread_name)
-        site = sites.get((words, running, scope))
-        if site is None:
+    def of_operation(self, operation: "Operation") -> tuple[int, str | None]:
+        """Its site, and its thread's name. The rank and that name are slow to ask for, and stay put at one place."""
+        scope, state = self._scope(), operation.state
+        key = (
+            operation.name,
+            operation.phase,
+            operation.module,
+            operation.live_stack,
+            scope,
+            state.serial,
+            state.ident,
+        )
+        found: tuple[int, str | None] | None = operation.stack.memo.setdefault(self._token, {}).get(key)
+        if found is None:
+            stack, running, thread = operation.stack, operation.live_stack, operation.thread_name
             innermost, origin = self._frames(stack.places, scope.blame(stack))
             at = self._frames(running.places, scope.blame(running))[1]
-            key = SiteKey("operation", *words, operation.ignored, innermost, origin, at)
-            site = sites[words, running, scope] = self._writer.site(key)
-        return site
+            words = (operation.name, operation.phase, operation.module, None, operation.rank, thread)
+            site = self._writer.site(SiteKey("operation", *words, operation.ignored, innermost, origin, at))
+            found = stack.memo[self._token][key] = (site, thread)
+        return found
 
     def of_parameters(self, kind: str, parameters: Sequence[Any]) -> list[int]:
         at = self._running(parameters[0].at) if parameters else None

@@ -13,9 +13,9 @@ FORMAT_NAME = "torch-dap-trace"
 FORMAT_VERSION = 1
 
 # Element i weighs cos(2π · i · TURNS / PERIOD). The golden angle spreads the weights most evenly; the period is prime.
-FINGERPRINT_PERIOD = 524287
-FINGERPRINT_TURNS = 200260
-# What NaN, +Inf and -Inf count as in a fingerprint and a checksum.
+FINGERPRINT_PERIOD = 4093
+FINGERPRINT_TURNS = 1563
+# What NaN, +Inf and -Inf count as in a fingerprint.
 FINGERPRINT_STAND_INS = (3.0, 5.0, -7.0)
 
 # The bits of `tensors.flags`.
@@ -40,7 +40,6 @@ class Measures(NamedTuple):
     norm: float
     zeros: float
     fingerprint: float
-    checksum: int
 
 
 TABLES = {
@@ -55,7 +54,7 @@ TABLES = {
         duration INTEGER, amount REAL, inputs TEXT)""",
     "tensors": """(event INTEGER, slot INTEGER, layout INTEGER, flags INTEGER, producer INTEGER,
         nan_count INTEGER, posinf_count INTEGER, neginf_count INTEGER, min REAL, max REAL, absmin REAL, mean REAL,
-        std REAL, rms REAL, norm REAL, zeros REAL, fingerprint REAL, checksum INTEGER,
+        std REAL, rms REAL, norm REAL, zeros REAL, fingerprint REAL,
         PRIMARY KEY (event, slot)) WITHOUT ROWID""",
     "hits": "(id INTEGER PRIMARY KEY, event INTEGER, live INTEGER, hit TEXT)",
 }

@@ -1,6 +1,5 @@
 """Turns what the engine sees into rows. It is imported only once the program has imported torch."""
 
-import math
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,24 +9,26 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from ..engine.core import Engine
-from ..engine.facts import ParameterFacts, SubjectFacts, operand_of
+from ..engine.facts import ParameterFacts, operand_of
 from ..engine.hits import Hit, Operand
-from ..engine.operation import Operation
+from ..engine.op_table import tensors_in
+from ..engine.operation import Operation, Output
 from ..engine.scope import Scope
 from ..engine.stacks import Place
 from .keeper import Keeper
-from .measure import measure, rearranged
+from .measure import derived, measure
 from .options import RecordOptions
 from .places import Places
 from .schema import NEW_INF, NEW_NAN, PARAMETER, Measures
 from .storages import Key, Known, Memory, Storages
 from .writer import PartWriter
 
-# The output of these has the elements of the first input: in the same order, or in another.
-_SAME_ORDER = frozenset(
-    {"view", "unsafe_view", "reshape", "flatten", "squeeze", "unsqueeze", "detach", "alias", "clone", "contiguous"}
-)
-_OTHER_ORDER = frozenset({"t", "transpose", "permute"})
+# The output of these has the elements of the first input. True where they are in another order.
+_COPIES = {
+    **dict.fromkeys(("view", "unsafe_view", "reshape", "flatten", "squeeze", "unsqueeze", "detach", "alias"), False),
+    **dict.fromkeys(("clone", "contiguous"), False),
+    **dict.fromkeys(("t", "transpose", "permute"), True),
+}
 # These read a little of what may be a whole data set, so a large input is not measured for their sake.
 _PICKERS = frozenset({"index", "index_select", "embedding", "embedding_bag", "gather", "take"})
 _LARGE = 1 << 16
@@ -54,29 +55,30 @@ class Scribe:
 
     def operation(self, operation: Operation) -> None:
         started = self._now() - round(operation.seconds * 1e6)
-        event, step, thread = self._writer.next_event, operation.step, operation.thread_name
+        site, thread = self._places.of_operation(operation)
+        event, step = self._writer.next_event, operation.step
         if operation.index != self._last_index.get(thread, 0) + 1:
             self._storages.epoch += 1
         self._last_index[thread] = operation.index
         self._parameters.clear()
 
-        if operation.module is not None:
-            self._learn_names(operation)
-        subjects = operation.subjects
-        inputs = self._inputs(operation, subjects)
-        first = next(iter(inputs.values()), None)
-        outputs = [self._output(operation, subject, first) for subject in subjects]
+        tensors = _arguments(operation)
+        inputs = self._inputs(operation, tensors)
+        is_spoiled = False
+        for slot, output in enumerate(operation.outputs):
+            measures = self._output(operation, slot, output, inputs[0] if inputs else None)
+            is_spoiled = is_spoiled or (measures is not None and any(measures[:3]))
         self._writer.event(
             step,
-            self._places.of_operation(operation),
+            site,
             started,
-            self._references([known.key for known in inputs.values()]),
-            number=operation.index if operation.address else None,
+            self._references(inputs),
+            number=operation.index if operation.state.counted_from_start else None,
             duration=round(operation.seconds * 1e9),
         )
-        if any(_spoiled(measures) for measures in outputs):
-            self._note_birth(operation, event, inputs, outputs)
-        for subject in subjects:
+        if is_spoiled:
+            self._note_birth(operation, event, {id(t): known.key for t, known in zip(tensors, inputs, strict=True)})
+        for subject in operation.subjects if self._keeper.has_conditions else ():
             self._keeper.offer("operation", subject, step, (event, subject.slot))
 
     def birth(self, operation: Operation) -> None:
@@ -97,7 +99,7 @@ class Scribe:
             memory.names[view] = facts.param
             known = self._refer(facts.t, facts.step, -1)
             self._add_row(0, facts.t, facts.param, known.measures)
-            inputs = self._references([known.key])
+            inputs = self._references([known])
             self._writer.event(facts.step, site, self._now(), inputs, amount=getattr(facts, kind))
             self._parameters[id(facts.t)] = (event, 0)
             self._keeper.offer(kind, facts, facts.step, (event, 0))
@@ -110,12 +112,12 @@ class Scribe:
 
     def harm(self, hit: Hit) -> None:
         self._storages.epoch += 1
-        event, keys = self._writer.next_event, []
+        event, inputs = self._writer.next_event, []
         if isinstance(hit.subject, Tensor):
             known = self._refer(hit.subject, hit.step, -1)
             self._add_row(0, hit.subject, None, known.measures)
-            keys.append(known.key)
-        self._writer.event(hit.step, self._places.of_hit("harm", hit), self._now(), self._references(keys))
+            inputs.append(known)
+        self._writer.event(hit.step, self._places.of_hit("harm", hit), self._now(), self._references(inputs))
         self._writer.hit(event, False, {**hit.to_json(), "received": hit.received})
         line = hit.origin.place if hit.origin else None
         if line not in self._harmed_lines:
@@ -129,16 +131,20 @@ class Scribe:
         self._keep_operands(hit)
         self._writer.hit(self._writer.next_event - 1, True, hit.to_json())
 
-    def _inputs(self, operation: Operation, subjects: Sequence[SubjectFacts]) -> dict[str, Known]:
-        written = {id(output.tensor) for output in operation.outputs if output.is_written}
-        largest = math.inf
-        if operation.is_view or operation.name in _PICKERS:
-            largest = max(_LARGE, 4 * sum(subject.t.numel() for subject in subjects))
-        inputs: dict[str, Known] = {}
-        for name, value in operation.inputs:
-            if isinstance(value, Tensor):
-                can_measure = id(value) not in written and (largest == math.inf or value.numel() <= largest)
-                inputs[name] = self._refer(value, operation.step, -1 - len(inputs), can_measure)
+    def _inputs(self, operation: Operation, tensors: list[Tensor]) -> list[Known]:
+        picks = operation.is_view or operation.name in _PICKERS
+        inputs = []
+        for position, tensor in enumerate(tensors):
+            memory, view = self._storages.find(tensor)
+            known = memory.views.get(view)
+            if known is None or known.epoch != self._storages.epoch or memory.is_shared or known.step != operation.step:
+                if type(tensor) is Parameter and view not in memory.names and operation.module is not None:
+                    memory.names[view] = self._name_of(tensor, operation)
+                is_costly = picks and tensor.numel() > max(_LARGE, 4 * sum(o.tensor.numel() for o in operation.outputs))
+                known = self._refer(
+                    tensor, operation.step, -1 - position, not (is_costly or operation.overwrote(tensor))
+                )
+            inputs.append(known)
         return inputs
 
     def _refer(self, tensor: Tensor, step: int, slot: int, can_measure: bool = True) -> Known:
@@ -146,11 +152,11 @@ class Scribe:
         memory, view = self._storages.find(tensor)
         known, epoch = memory.views.get(view), self._storages.epoch
         producer = memory.writer if known is None else known.producer
-        if known is not None and self._storages.is_current(memory, known):
+        if known is not None and known.epoch == epoch and not memory.is_shared:
             measures = known.measures
         elif can_measure:
             measures = measure(tensor)
-            if known is not None and known.measures and measures and known.measures.checksum != measures.checksum:
+            if known is not None and known.measures and measures and _has_changed(known.measures, measures):
                 known = producer = None  # Something that we did not see has written it.
         else:
             # What was measured before an operation overwrote it is still true, if nothing can have been missed.
@@ -164,22 +170,24 @@ class Scribe:
         memory.remember(view, known)
         return known
 
-    def _output(self, operation: Operation, subject: SubjectFacts, source: Known | None) -> Measures | None:
-        tensor, event, name = subject.t, self._writer.next_event, operation.name
+    def _output(self, operation: Operation, slot: int, output: Output, source: Known | None) -> Measures | None:
+        tensor, event, is_view = output.tensor, self._writer.next_event, operation.is_view
         memory, view = self._storages.find(tensor)
+        is_reordered = _COPIES.get(operation.name)
         same = source.measures if source and source.epoch == self._storages.epoch else None
-        if same and (name in _SAME_ORDER or name in _OTHER_ORDER) and not _reinterprets(operation, tensor):
-            measures = same if name in _SAME_ORDER or tensor.ndim < 2 else rearranged(same, tensor)
-            measures = measures if subject.has_values else None
+        # `view(dtype)` keeps the bits and changes the values.
+        if same and is_reordered is not None and operation.args[0].dtype is tensor.dtype:
+            measures = derived(same, tensor, is_reordered and tensor.ndim > 1, is_view)
         else:
-            measures = measure(tensor) if subject.has_values else None
-        memory.is_shared |= operation.is_collective
-        if not operation.is_view and (operation.writes or not memory.views or _is_written(subject)):
+            measures = measure(tensor) if operation.subjects[slot].has_values else None
+        if operation.is_collective:
+            memory.is_shared = True
+        if not is_view and (output.is_written or not memory.views):
             memory.written(event)
         # A view that is just like its base, as from `detach`, does not become the producer of the base.
         if view not in memory.views:
-            memory.remember(view, Known((event, subject.slot), operation.step, event, measures, self._storages.epoch))
-        self._add_row(subject.slot, tensor, _name(tensor, memory, view), measures)
+            memory.remember(view, Known((event, slot), operation.step, event, measures, self._storages.epoch))
+        self._add_row(slot, tensor, _name(tensor, memory, view), measures)
         return measures
 
     def _add_row(
@@ -193,21 +201,15 @@ class Scribe:
             layout = self._layouts[key] = self._writer.layout(dtype, tuple(shape), str(tensor.device), param)
         self._writer.tensor(slot, layout, PARAMETER * (type(tensor) is Parameter), producer, measures)
 
-    def _learn_names(self, operation: Operation) -> None:
-        """Only while a module runs, since a model that is still being built would give other names."""
-        for _, value in operation.inputs:
-            if type(value) is Parameter:
-                memory, view = self._storages.find(value)
-                if view not in memory.names:
-                    if id(value) not in self._names:
-                        self._names = operation.runtime.modules.names_by_id()
-                    memory.names[view] = self._names.pop(id(value), None)
+    def _name_of(self, parameter: Tensor, operation: Operation) -> str | None:
+        """Asked only while a module runs, since a model that is still being built would give other names."""
+        if id(parameter) not in self._names:
+            self._names = operation.runtime.modules.names_by_id()
+        return self._names.pop(id(parameter), None)
 
-    def _note_birth(
-        self, operation: Operation, event: int, inputs: dict[str, Known], outputs: list[Measures | None]
-    ) -> None:
+    def _note_birth(self, operation: Operation, event: int, inputs: dict[int, Key]) -> None:
         """Whether it is a birth, and whether it does harm, the engine says later."""
-        keys = {operand_of(name, None).name: known.key for name, known in inputs.items()}
+        keys = {operand_of(name, None).name: inputs[id(t)] for name, t in operation.inputs if id(t) in inputs}
         for slot, output in enumerate(operation.outputs):
             keys[f"-> {output.name}"] = (event, slot)
         self._births[operation.step, operation.index, operation.thread_name] = (event, operation.address, keys)
@@ -237,9 +239,9 @@ class Scribe:
                     if name in keys:
                         self._keeper.keep(step, keys[name], copy)
 
-    def _references(self, keys: list[Key]) -> str:
+    def _references(self, inputs: list[Known]) -> str:
         event = self._writer.next_event
-        return f"[{','.join([f'[{event - other},{slot}]' for other, slot in keys])}]"
+        return f"[{','.join([f'[{event - known.key[0]},{known.key[1]}]' for known in inputs])}]"
 
     def _sees_everything(self) -> bool:
         return self._records_every_step and self._scope().is_everywhere
@@ -248,21 +250,23 @@ class Scribe:
         return round((time.perf_counter() - self._began) * 1e6)
 
 
+def _has_changed(old: Measures, new: Measures) -> bool:
+    margin = 1e-4 * new.norm
+    return old[:3] != new[:3] or abs(old.norm - new.norm) > margin or abs(old.fingerprint - new.fingerprint) > margin
+
+
 def _name(tensor: Tensor, memory: Memory, view: object) -> str | None:
     return memory.names.get(view) if type(tensor) is Parameter else None
 
 
-def _spoiled(measures: Measures | None) -> bool:
-    return measures is not None and bool(measures.nan_count or measures.posinf_count or measures.neginf_count)
-
-
-def _is_written(subject: SubjectFacts) -> bool:
-    return subject.output is not None and subject.output.is_written
-
-
-def _reinterprets(operation: Operation, output: Tensor) -> bool:
-    """`view(dtype)` keeps the bits and changes the values."""
-    return bool(operation.args[0].dtype is not output.dtype)
+def _arguments(operation: Operation) -> list[Tensor]:
+    tensors = []
+    for value in (*operation.args, *operation.kwargs.values()):
+        if isinstance(value, Tensor):
+            tensors.append(value)
+        elif type(value) in (list, tuple) and value and type(value[0]) is not int:
+            tensors += tensors_in(value)
+    return tensors
 
 
 def _ragged_shape(nested: Tensor) -> tuple[int | None, ...]:

@@ -55,26 +55,20 @@ class Storages:
 
     def find(self, tensor: Tensor) -> tuple[Memory, object]:
         """The tensor's storage, and what tells it from the other views of that storage."""
+        if tensor.is_nested:
+            return Memory(), None
         try:
             storage = tensor.untyped_storage()
-            view = (
-                tensor.storage_offset(),
-                tensor.shape,
-                tensor.stride(),
-                tensor.dtype,
-                tensor.is_conj(),
-                tensor.is_neg(),
-            )
-            hash(view)
-        except (RuntimeError, NotImplementedError, TypeError):  # Sparse and nested tensors are not followed.
+            view = (tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype)
+        except (RuntimeError, NotImplementedError):  # A sparse tensor has no storage of its own.
             return Memory(), None
         # torch keeps one Python object for as long as the storage lives.
         identity, memories = id(storage), self._memories
         memory = memories.get(identity)
         if memory is None:
             memory = memories[identity] = Memory(weakref.ref(storage, lambda _: memories.pop(identity, None)))
-        memory.is_shared = memory.is_shared or not storage.resizable()
+            # A conjugate view looks just like its base.
+            memory.is_shared = tensor.is_complex()
+        if not storage.resizable():
+            memory.is_shared = True
         return memory, view
-
-    def is_current(self, memory: Memory, known: Known) -> bool:
-        return known.epoch == self.epoch and not memory.is_shared
