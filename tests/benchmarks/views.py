@@ -83,7 +83,8 @@ def summary_times():
 
 def frame_times(command, program):
     """Seconds for the Locals of the frame of 50 tensors, and for the first look at the frame with the model."""
-    with Client(command=command) as client:
+    # Otherwise a slow answer makes debugpy drop its references.
+    with Client(command=command, environment={"PYDEVD_UNBLOCK_THREADS_ON_VARIABLES_TIMEOUT": "-1"}) as client:
         client.launch(program, breakpoints=["tensors", "model"])
         stop = client.wait_for_stop()
         reference = stop.scopes()["Locals"]["variablesReference"]

@@ -14,7 +14,7 @@ from tests.tensors import awkward
 from tests.views.panel import Panel, assert_golden, is_lazy
 
 PROGRAM = Path(__file__).parent / "programs" / "gallery.py"
-STOPS = "tensors models containers annotated large origin editing edited untouched looked odd".split()  # noqa: SIM905
+STOPS = "tensors models containers annotated large origin editing edited watched untouched looked odd".split()  # noqa: SIM905
 
 pytestmark = pytest.mark.xdist_group("gallery")
 
@@ -231,6 +231,15 @@ def test_containers_show_their_tensors_in_their_own_row(visit):
     assert panel.row("batch", "'extra'", "'bad'")["value"].startswith("f32[2] NaN×1")
 
 
+def test_a_long_computation_does_not_end_the_stop(visit):
+    panel = visit("containers")
+    stops = panel.client.events("stopped")
+    assert panel.inside(panel.row("output", "raw", "slow"))["slow"]["value"] == "'done'"
+    assert panel.row("ids")["value"].startswith("i64[2,3] ")
+    assert panel.client.events("stopped") == stops
+    assert "taking too long" not in panel.client.output()
+
+
 def test_annotated_arguments_name_their_axes_and_flag_a_mismatch(visit):
     assert_golden("annotated", visit("annotated").text(["x", "ids", "mask", "flat", "whole", "rebound"], 0))
 
@@ -291,8 +300,19 @@ def test_a_value_that_cannot_be_set_is_refused_with_its_cause(visit, path, value
     assert panel.stop.console("counts.tolist()") == "[0, 0, 0]"
 
 
+def test_break_on_value_change_on_a_slice_stops_only_for_its_own_elements(visit):
+    panel = visit("watched")
+    reference = panel.row("table", "values")["variablesReference"]
+    info = panel.client.request("dataBreakpointInfo", variablesReference=reference, name="[1]")
+    panel.client.request("setDataBreakpoints", breakpoints=[{"dataId": info["dataId"]}])
+    stop = panel.stop.step()
+    assert (stop.reason, stop.is_at("written")) == ("data breakpoint", True)
+    panel.client.request("setDataBreakpoints", breakpoints=[])
+
+
 def test_looking_changes_nothing(visit):
     panel = visit("untouched")
+    hits = panel.client.events("torchDap/hit")
     rows = {name: panel.row(name) for name in ("weight", "hidden", "model", "optimizer")}
     assert rows["hidden"]["value"].startswith("f32[100000] -Inf×1 -11.51…0 mean=-0.9999 ")
     assert not [row for _, row in panel.walk(rows, 2, shut=()) if "could not describe" in row["value"]]
@@ -300,7 +320,7 @@ def test_looking_changes_nothing(visit):
     panel.stop.evaluate("hidden", "clipboard")
     assert visit("looked").stop.console("is_untouched") == "True"
     assert "Warning" not in panel.client.output()
-    assert not panel.client.events("torchDap/hit")
+    assert panel.client.events("torchDap/hit") == hits
 
 
 @pytest.mark.parametrize("name", awkward.SUMMARIES)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .chunks import piece_size, pieces, unravel, widest_float
-from .summary import index_text, number
+from .notation import index_text, number
 from .values import SPARSE_LAYOUTS, widened
 
 DEFAULT_RTOL = 1e-5

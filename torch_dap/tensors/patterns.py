@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .chunks import pieces, unravel, without_repeats
 from .locations import matching
-from .summary import index_text
+from .notation import index_text
 
 _MOST_TRACKED = 4096
 _MOST_LISTED = 6

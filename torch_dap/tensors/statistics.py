@@ -149,16 +149,20 @@ class Statistics:
         return math.sqrt(max(spread, 0.0) / (count - 1)) * scale
 
     def sample(self, size: int) -> Tensor:
-        """About `size` stored elements, or all if there are no more, on the host; the same ones each time."""
+        """`size` of the stored elements, or all if there are no more, on the host; the same ones each time."""
         generator = torch.Generator()
-        picked = [torch.empty(0, dtype=torch.float64, device="cpu")]
+        # One buffer: small tensors kept between the chunks' temporaries would stop the allocator from reusing those.
+        picked = torch.empty(min(size, self.cost), dtype=torch.float64, device="cpu")
+        seen, start = 0, 0
         for chunk in self._chunks():
+            seen += chunk.numel()
+            stop = len(picked) * seen // self.cost
             if self.cost > size:
-                share = -(-size * chunk.numel() // self.cost)
-                positions = torch.randint(chunk.numel(), (share,), generator=generator, device="cpu")
+                positions = torch.randint(chunk.numel(), (stop - start,), generator=generator, device="cpu")
                 chunk = chunk.take(positions.to(chunk.device))
-            picked.append(chunk.reshape(-1).cpu().double())
-        return torch.cat(picked)
+            picked[start:stop] = chunk.reshape(-1).cpu()
+            start = stop
+        return picked
 
     @once
     def _bounds(self) -> tuple[float, float]:

@@ -5,6 +5,7 @@
 
 import math
 import sys
+import time
 import warnings
 from collections import namedtuple
 from dataclasses import dataclass
@@ -56,7 +57,10 @@ class Batch:
 
 
 class Output(dict):
-    pass
+    @property
+    def slow(self):
+        time.sleep(3.5)  # Longer than debugpy waits before it lets the program's other threads run.
+        return "done"
 
 
 def tensors():
@@ -147,6 +151,13 @@ def editing():
     return  # @edited
 
 
+def watched():
+    table = torch.zeros(2, 3)
+    table[0] += 1  # @watched
+    table[1, 2] = 5  # @written
+    table[0] += 1
+
+
 def untouched():
     weight = nn.Parameter(torch.linspace(0, 1, 100_000))
     hidden = weight.log()
@@ -180,5 +191,6 @@ annotated(
 large()
 origin()
 editing()
+watched()
 untouched()
 odd()

@@ -35,6 +35,8 @@ class RowVariable(Variable):
 class _Deferred(Variable):
     """What a click-to-compute row refers to. DAP has its one child take the row's place."""
 
+    is_slow = True
+
     def __init__(self, variable: Any) -> None:
         super().__init__(variable, variable.name, variable.value, variable.evaluate_name)
         self.row = Row(variable.name, variable.value, variable.evaluate_name, getattr(variable, "view", None))

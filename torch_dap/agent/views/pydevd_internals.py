@@ -5,19 +5,24 @@ other list, nor serve rows 5000 to 5100.
 """
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from _pydevd_bundle import pydevd_api
+from _pydevd_bundle import pydevd_api, pydevd_comm
 from _pydevd_bundle.pydevd_suspended_frames import _ObjectVariable
 
 Json = dict[str, Any]
 
 _request = threading.local()
+_UNBLOCK_TIMEOUT = "PYDEVD_UNBLOCK_THREADS_ON_VARIABLES_TIMEOUT"
 
 
 class Variable(_ObjectVariable):  # type: ignore[misc]
     """A row with a reference of its own, where pydevd gives one to each object. It lives until its thread resumes."""
+
+    #: Its children may take any time to make.
+    is_slow = False
 
     def __init__(self, beside: Any, name: str, value: object, evaluate_name: str | None) -> None:
         register = beside._register_variable
@@ -30,6 +35,24 @@ class Variable(_ObjectVariable):  # type: ignore[misc]
 def current_request() -> Any:
     """What `begin` made of the variables request that this thread is answering, if any."""
     return getattr(_request, "state", None)
+
+
+@contextmanager
+def _patience_for(debugger: Any, reference: object) -> Iterator[None]:
+    """pydevd takes three seconds of work for a deadlock, lets the other threads run, and announces a new stop."""
+    try:
+        variable = debugger.suspended_frames_manager.get_variable(reference)
+    except KeyError:
+        variable = None
+    timeout = getattr(pydevd_comm, _UNBLOCK_TIMEOUT, -1)
+    if not getattr(variable, "is_slow", False) or timeout < 0:
+        yield
+        return
+    setattr(pydevd_comm, _UNBLOCK_TIMEOUT, -1)
+    try:
+        yield
+    finally:
+        setattr(pydevd_comm, _UNBLOCK_TIMEOUT, timeout)
 
 
 def intercept(
@@ -47,7 +70,8 @@ def intercept(
     def internal_get_variable_json(debugger: Any, request: Any) -> None:
         _request.state = begin({key: getattr(request.arguments, key) for key in ("filter", "start", "count")})
         try:
-            answer(debugger, request)
+            with _patience_for(debugger, request.arguments.variablesReference):
+                answer(debugger, request)
         finally:
             _request.state = None
 
