@@ -5,10 +5,10 @@ from functools import cache
 from typing import Any
 
 from ...tensors.privacy import unobserved
+from ..pydevd_internals.rows import Json, Variable, current_request, intercept
 from .catalog import view_of
 from .elements import Element, Slice
 from .paging import Page, rows_of
-from .pydevd_internals import Json, Variable, current_request, intercept
 from .reader import Reader
 from .view import Computed, Label, Place, Row, Text, View, first_line
 
