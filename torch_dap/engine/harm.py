@@ -171,8 +171,12 @@ class Harm:
         what = f"made GradScaler skip {skips_in_a_row} steps in a row, down to a scale of {scale:g},"
         return Injury(kind, trail, what)
 
-    def optimizer_stepped(self) -> None:
+    def forget_skips(self) -> None:
         self._skips.clear()
+
+    def forget(self) -> None:
+        self.forget_skips()
+        self._overflow = None
 
     def _first_bad(self, tensors: Sequence[Tensor], scan_all: bool = False) -> tuple[int, int, Trail | None] | None:
         """The position, kind and trail of a non-finite value, whatever its nature, that no scaler will handle."""

@@ -54,10 +54,12 @@ class OptimizerHooks:
                 runtime.sites.note_closure(closure)
             if runtime.is_watching:
                 runtime.failures.note_optimizer_step(state, optimizer)
-        if (plan.changes or plan.observers) and _is_outermost(sys._getframe(1)):
+        if not (plan.changes or runtime.is_watching) or not _is_outermost(sys._getframe(1)):
+            return
+        if plan.changes or plan.observers:
             with runtime.shield():
                 self._copies[id(optimizer)] = runtime.parameter_hits.before_update(_parameters(optimizer))
-        if runtime.is_watching and closure is None and _is_outermost(sys._getframe(1)):
+        if runtime.is_watching and closure is None:
             with runtime.faults:
                 self._stand_aside.begin(optimizer, _updated(optimizer), state)
 
@@ -87,7 +89,7 @@ class OptimizerHooks:
 
     def _look_for_harm(self, optimizer: Optimizer, state: ThreadState) -> None:
         runtime = self._runtime
-        runtime.harm.optimizer_stepped()
+        runtime.harm.forget_skips()
         origins = runtime.origins
         seen, self._activity_seen = self._activity_seen, (origins.activity, origins.suspicious_activity)
         if runtime.is_watching and seen[0] == origins.activity:

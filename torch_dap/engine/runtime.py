@@ -99,6 +99,7 @@ class Runtime:
         """Makes torch carry what the plan needs, and nothing else."""
         if not plan.needs_mode:
             self.origins.forget()
+            self.harm.forget()
         self.is_watching = plan.needs_mode
         if not self.optimizer_hooks.is_running:
             _switch(self._training_patches, not self.engine.is_idle, self._hook_training)

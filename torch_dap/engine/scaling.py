@@ -1,6 +1,7 @@
 """What GradScaler is doing: the scale, and the steps that it skips."""
 
 import sys
+import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +23,7 @@ class Scaling:
         self._scaler: Any = None
         self._unscaled: Tensor | None = None
         self._skips_in_a_row = 0
+        self._scales: weakref.WeakKeyDictionary[Any, float] = weakref.WeakKeyDictionary()
 
     @property
     def is_on(self) -> bool:
@@ -91,12 +93,14 @@ class Scaling:
             self._scaler = None
             if not (self._sees(scaler) and runtime.engine.plan.wants_harm):
                 return original(scaler, *args, **kwargs)
-            with runtime.shield():
-                before = scaler.get_scale()
+            if scaler not in self._scales:
+                with runtime.shield():
+                    self._scales[scaler] = scaler.get_scale()
             result = original(scaler, *args, **kwargs)
             state = runtime.threads.current()
             with runtime.shield():
-                after = scaler.get_scale()
+                before, after = self._scales[scaler], scaler.get_scale()
+                self._scales[scaler] = after
                 self._skips_in_a_row = self._skips_in_a_row + 1 if after < before or not after else 0
                 runtime.harm_hits.report(runtime.harm.of_scaler(self._skips_in_a_row, after), state)
             return result

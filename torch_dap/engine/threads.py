@@ -179,6 +179,7 @@ class Threads:
 
     def _push(self, state: ThreadState, step_begins: bool) -> None:
         state.count, state.counted_from_start = 0, step_begins
+        state.last_tested = state.last_produced = None
         state.sequence_number = internals.next_sequence_number()
         state.pushed_in_inference = torch.is_inference_mode_enabled()
         self._put_at_bottom(state, self._make_mode(state))

@@ -6,6 +6,7 @@ import re
 import shlex
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from types import TracebackType
 
 from ...engine.hits import Hit
@@ -17,11 +18,15 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f]")
 _REPLACED_IN_A_RERUN = ("--check", "--steps")
 
 
+def flush_program_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(AttributeError, OSError, ValueError):  # Closed or broken: the program's own next write says so.
+            stream.flush()
+
+
 def say(text: str) -> None:
     """In one write, so that ranks do not interleave, and past any `sys.stderr` that the program has put in."""
-    for stream in (sys.stdout, sys.stderr):
-        if stream is not None and not getattr(stream, "closed", False) and hasattr(stream, "flush"):
-            stream.flush()
+    flush_program_output()
     terminal = sys.__stderr__
     if terminal is not None:
         terminal.write(text + "\n")

@@ -1,5 +1,6 @@
 """One process's share of a run: its triggers, and what a hit does to it."""
 
+import atexit
 import importlib.util
 import os
 import signal
@@ -201,24 +202,23 @@ class Session:
     def _begin_stopping(self) -> None:
         if not self._is_stopping:
             self._is_stopping = True
-            timer = threading.Timer(_SECONDS_TO_UNWIND, self._leave_now, ["the program did not end by itself"])
+            timer = threading.Timer(_SECONDS_TO_UNWIND, self._give_up_waiting)
             timer.daemon = True
             timer.start()
 
     def _leave_after_stop(self) -> None:
-        """Threads that the program has not finished with would keep the interpreter from exiting."""
+        """Threads that the program has not finished with would keep the interpreter from exiting, or crash it."""
         end_children()
-        others = [
-            thread for thread in threading.enumerate() if not thread.daemon and thread is not threading.main_thread()
-        ]
-        if others:
-            timer = threading.Timer(2, self._leave_now)
-            timer.daemon = True
-            timer.start()
+        if any(not thread.daemon and thread is not threading.main_thread() for thread in threading.enumerate()):
+            atexit._run_exitfuncs()
+            self._leave_now()
 
-    def _leave_now(self, reason: str | None = None) -> None:
-        if reason:
-            console.say(f"torch-dap: {reason} within {_SECONDS_TO_UNWIND} s of the hit, and is being ended.")
+    def _give_up_waiting(self) -> None:
+        console.say(f"torch-dap: the program is still running {_SECONDS_TO_UNWIND} s after the hit, and is ended.")
+        self._leave_now()
+
+    def _leave_now(self) -> None:
         self._engine.close_observers()
         end_children()
+        console.flush_program_output()
         os._exit(FOUND)
