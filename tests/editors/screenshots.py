@@ -34,7 +34,10 @@ def show_the_harm(vscode):
     close_pane(vscode, "Watch")
     close_pane(vscode, "Breakpoints")
     vscode.command("View: Split Editor Down")
+    for _ in range(2):
+        vscode.command("Decrease Editor Height")
     vscode.command("torch-dap: Go to Origin")
+    vscode.show_locals()
     capture(vscode, "harm-stop.png")
 
 
@@ -43,6 +46,11 @@ def show_the_viewer(vscode):
     expect(vscode.peek.filter(has_text="address ==").filter(has_not_text="reached").first).to_be_visible()
     vscode.command("View: Toggle Panel Visibility")
     vscode.command("View: Join All Editor Groups")
+    vscode.editor.hover()
+    vscode.page.mouse.wheel(0, -120)
+    vscode.page.mouse.wheel(0, -120)
+    if vscode.scope("Operation").get_attribute("aria-expanded") == "false":
+        vscode.scope("Operation").click()
     vscode.menu(vscode.variable("output"), "View Tensor")
     vscode.viewer.get_by_text("Next NaN").click()
     expect(vscode.viewer.locator("#value")).to_contain_text("NaN")
@@ -56,7 +64,7 @@ def main():
         make_users_environment(workspace / ".venv")
         shutil.copy(DOCS / "examples" / "train.py", workspace)
         with open_vscode(
-            workspace, folder / "profile", [build_vsix(folder)], settings=SETTINGS, size=(1400, 800)
+            workspace, folder / "profile", [build_vsix(folder)], settings=SETTINGS, size=(1480, 840)
         ) as vscode:
             show_the_harm(vscode)
             show_the_viewer(vscode)

@@ -17,7 +17,7 @@ pytestmark = [pytest.mark.editor, pytest.mark.slow, pytest.mark.timeout(900)]
 
 PROGRAM = Path(__file__).parent / "programs" / "train.py"
 MARKUP = "<img src=x onerror=alert(1)>"
-NAN_COLOUR = [255, 31, 200]
+NAN_COLOUR = [230, 50, 180]
 COUNT_PIXELS = """(canvas, colour) => {
     const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
     let count = 0;

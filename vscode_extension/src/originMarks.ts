@@ -54,10 +54,11 @@ export class OriginMarks implements vscode.Disposable, vscode.CodeLensProvider {
     onDidLeaveStop((session) => {
       if (this.hits.delete(session.id)) this.draw();
     }),
-    command("rerunToOrigin", (sessionId: string) => {
+    command("rerunToOrigin", async (sessionId: string) => {
       const hit = this.hits.get(sessionId);
-      const condition = `address == ${JSON.stringify(hit?.origin?.address)} and rank == ${hit?.rank ?? 0}`;
-      return hit && restartWith(rootOf(hit.session), condition);
+      if (!hit?.origin?.address) throw new Error("That stop is over.");
+      const onItsRank = hit.session.parentSession ? ` and rank == ${hit.rank}` : "";
+      await restartWith(rootOf(hit.session), `address == ${JSON.stringify(hit.origin.address)}${onItsRank}`);
     }),
     command("goToOrigin", async (linked?: Origin) => {
       const origin = linked ?? this.hits.get(vscode.debug.activeDebugSession?.id ?? "")?.origin;
