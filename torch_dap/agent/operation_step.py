@@ -32,15 +32,10 @@ def _begin(frame: FrameType | None, text: str) -> str:
     if get_engine().check == "step":
         raise UserError('Operations are not watched under "check": "step".')
     cancel_for_this_thread()
-    trigger = Trigger(None, _arrive, _is_the_programs, thread=threading.get_ident())
+    trigger = Trigger(None, _arrive, thread=threading.get_ident())
     get_engine().add(trigger)
     _pending[threading.get_ident()] = trigger
     return ""
-
-
-def _is_the_programs(hit: Hit) -> bool:
-    """Under a dispatch mode, torch adds detaches of its own."""
-    return hit.origin is None or hit.origin.op != "detach"
 
 
 def _arrive(hit: Hit) -> None:

@@ -1,0 +1,33 @@
+"""Path mappings, and whose code a frame runs."""
+
+from types import FrameType
+
+from .names import current_debugger, get
+
+
+def to_editor_path(path: str) -> str:
+    return str(get("pydevd_file_utils:map_file_to_client")(path)[0])
+
+
+def to_program_path(path: str) -> str:
+    return str(get("pydevd_file_utils:map_file_to_server")(path))
+
+
+def hide_folder(folder: str) -> None:
+    """Keeps the files under `folder` out of stacks and steps."""
+    current = current_debugger().dont_trace_external_files
+    starts, ends = getattr(current, "start_patterns", ()), getattr(current, "end_patterns", ())
+    if folder not in starts:
+        api = get("_pydevd_bundle.pydevd_api:PyDevdAPI")()
+        api.set_dont_trace_start_end_patterns(current_debugger(), (*starts, folder), ends)
+
+
+def is_hidden(frame: FrameType) -> bool:
+    """Whether it is pydevd's own, or otherwise never traced."""
+    debugger = current_debugger()
+    return debugger is not None and debugger.get_file_type(frame) == get("pydevd:PYDEV_FILE")
+
+
+def is_user_code(frame: FrameType) -> bool:
+    debugger = current_debugger()
+    return debugger is not None and not is_hidden(frame) and bool(debugger.in_project_scope(frame))

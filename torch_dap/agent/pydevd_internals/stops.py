@@ -1,0 +1,103 @@
+"""Stopping a thread, and stepping on from there."""
+
+import functools
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+from .names import COMMANDS, CONSTANTS, SCHEMA, THREAD_INFO, current_debugger, get, wrap
+
+
+def mark_as_debugger_thread(thread: threading.Thread) -> None:
+    """pydevd then neither lists, traces nor pauses it."""
+    vars(thread).update(is_pydev_daemon_thread=True, pydev_do_not_trace=True)
+
+
+def is_debugger_thread(thread: threading.Thread) -> bool:
+    return bool(getattr(thread, "is_pydev_daemon_thread", False))
+
+
+def current_thread_id() -> int:
+    """As the editor knows it."""
+    own = get(f"{CONSTANTS}:get_current_thread_id")(threading.current_thread())
+    return int(get(SCHEMA)._translate_id_to_dap(own))
+
+
+@dataclass(frozen=True)
+class Pause:
+    #: Blocks until the editor resumes. If it is not called, the step or pause goes on to the next traced line.
+    wait: Callable[[], None]
+    #: A step or a pause, as against a breakpoint or an exception.
+    is_movable: bool
+    exception: BaseException | None
+    uncaught: bool
+
+
+def around_pauses(handle: Callable[[Pause], None]) -> None:
+    """Calls `handle` on each thread that stops, for whatever reason."""
+    breakpoints = (get(f"{COMMANDS}:CMD_SET_BREAK"), get(f"{COMMANDS}:CMD_SET_FUNCTION_BREAK"))
+    ending_steps: dict[int, Callable[[], None]] = {}
+
+    def set_suspend(original: Callable[..., None], *arguments: Any, **options: Any) -> None:
+        mark = functools.partial(original, *arguments, **options)
+        # Given only at the end of a step, and then `do_wait_suspend` comes next.
+        if "original_step_cmd" in options:
+            ending_steps[threading.get_ident()] = mark
+        else:
+            mark()
+
+    def do_wait_suspend(
+        original: Callable[..., None],
+        debugger: Any,
+        thread: Any,
+        frame: Any,
+        event: str,
+        argument: Any,
+        exception_type: str | None = None,
+    ) -> None:
+        mark = ending_steps.pop(threading.get_ident(), None)
+
+        def wait() -> None:
+            if mark is not None:
+                mark()
+            original(debugger, thread, frame, event, argument, exception_type)
+
+        exception = argument[1] if event == "exception" and argument is not None else None
+        is_movable = mark is not None or (exception is None and getattr(thread, "stop_reason", 0) not in breakpoints)
+        handle(Pause(wait, is_movable, exception, exception_type == get(f"{CONSTANTS}:EXCEPTION_TYPE_UNHANDLED")))
+
+    wrap("pydevd:PyDB", "set_suspend", set_suspend)
+    wrap("pydevd:PyDB", "do_wait_suspend", do_wait_suspend)
+
+
+def suspend(frame: Any, announce: Callable[[], None]) -> None:
+    """Stops the calling thread as at a breakpoint in `frame`, and returns when it resumes."""
+    debugger, thread = current_debugger(), threading.current_thread()
+    if debugger is None:
+        return
+    info = get(THREAD_INFO)(thread)
+    # pydevd has not met a thread that Python did not start.
+    debugger.notify_thread_created(get(f"{CONSTANTS}:get_current_thread_id")(thread), thread)
+    debugger.enable_tracing()
+    announce()
+    # A step that was under way ends here.
+    info.pydev_original_step_cmd = info.pydev_step_cmd = -1
+    info.pydev_step_stop = None
+    debugger.set_suspend(thread, get(f"{COMMANDS}:CMD_SET_BREAK"))
+    debugger.do_wait_suspend(thread, frame, "line", None)
+
+
+def hand_step_to(thread: threading.Thread, frame: FrameType) -> None:
+    """Moves the step that the user asked of the calling thread to the thread whose frames were shown."""
+    mine, theirs = get(THREAD_INFO)(threading.current_thread()), get(THREAD_INFO)(thread)
+    if mine.pydev_step_cmd == -1:
+        return
+    theirs.pydev_original_step_cmd, theirs.pydev_step_cmd = mine.pydev_original_step_cmd, mine.pydev_step_cmd
+    theirs.pydev_step_stop = None if mine.pydev_step_stop is None else frame
+    mine.pydev_original_step_cmd = mine.pydev_step_cmd = -1
+    mine.pydev_step_stop = None
+    mine.update_stepping_info()
+    theirs.update_stepping_info()
+    current_debugger().set_trace_for_frame_and_parents(thread.ident, frame)
