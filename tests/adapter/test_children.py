@@ -10,6 +10,7 @@ import pytest
 from tests.support.dap import Client, Refused, line_of
 
 PROGRAMS = Path(__file__).parent / "programs"
+FAMILY = PROGRAMS / "family.py"
 LOADER = PROGRAMS / "loader.py"
 
 
@@ -45,9 +46,18 @@ def test_workers_run_on_when_they_get_no_session(configuration):
         assert len(client.events("debugpyAttach")) == client.output().count("children run unwatched") == offers
 
 
+def test_a_child_runs_on_when_the_editor_declines_its_session(tmp_path):
+    (tmp_path / "finish").touch()
+    parent = f"import subprocess, sys; subprocess.run([sys.executable, *{[str(FAMILY), str(tmp_path), 'rank']}])"
+    with Client(children="decline") as client:
+        client.launch(None, code=parent)
+        assert client.wait_for_exit() == 0
+        assert (tmp_path / "rank.done").exists()
+
+
 def test_the_port_for_children_is_loopback_and_wants_the_token(tmp_path):
     with Client(children="start") as client:
-        client.launch(PROGRAMS / "family.py", args=[str(tmp_path)])
+        client.launch(FAMILY, args=[str(tmp_path)])
         offer = client.wait_for_child()
         assert offer["connect"]["host"] == "127.0.0.1"
         address = offer["connect"]["host"], offer["connect"]["port"]

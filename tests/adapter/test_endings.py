@@ -82,6 +82,15 @@ def test_no_process_survives_a_launch(tmp_path, ending, state):
 
 
 @pytest.mark.slow
+def test_no_process_survives_a_launch_without_debugging(tmp_path):
+    with Client() as client:
+        client.launch(FAMILY, args=[str(tmp_path)], noDebug=True)
+        wait_for_files(tmp_path, "pid")
+        client.request("terminate")
+        client.wait_for_end()
+
+
+@pytest.mark.slow
 def test_children_with_no_session_do_not_outlive_a_killed_debugpy(tmp_path):
     with Client(children="ignore") as client:
         client.launch(FAMILY, args=[str(tmp_path)])

@@ -193,6 +193,16 @@ def test_an_assertion_on_a_nan_shows_where_it_began(tmp_path, filters):
         assert "AssertionError" in client.output()
 
 
+def test_a_hit_with_no_user_code_on_the_stack_still_has_a_frame(tmp_path):
+    trainer = tmp_path / "site-packages" / "trainer.py"
+    trainer.parent.mkdir()
+    trainer.write_text("import torch\nx = torch.tensor([-1.0])\nx.log()  # @origin\n")
+    with Client() as client:
+        client.launch(None, module="trainer", env={"PYTHONPATH": str(trainer.parent)}, filters=["new_nan"])
+        stop = client.wait_for_stop()
+        assert (stop.is_at("origin"), "x" in stop.locals()) == (True, True)
+
+
 def test_an_operation_that_raises_shows_its_operands(tmp_path):
     program = tmp_path / "shapes.py"
     program.write_text("import torch\ntorch.ones(2, 3) @ torch.ones(4, 5)\n")

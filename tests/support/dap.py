@@ -42,7 +42,7 @@ def _lines_tagged(path, tag):
 
 
 class Client:
-    """`children` is what this editor does for a child: "start" an adapter, "dial" the port, or "ignore" it."""
+    """`children` is what this editor does for a child: "start" an adapter, "dial", "decline" or "ignore"."""
 
     def __init__(self, command=ADAPTER, address=None, children="ignore", environment=None, **initialize_arguments):
         self.process = None
@@ -122,7 +122,7 @@ class Client:
                 "supportsVariableType": True,
                 "supportsVariablePaging": True,
                 "supportsRunInTerminalRequest": True,
-                "supportsStartDebuggingRequest": self._children_policy == "start",
+                "supportsStartDebuggingRequest": self._children_policy in ("start", "decline"),
                 **self._initialize_arguments,
             },
         )
@@ -247,8 +247,9 @@ class Client:
             self._terminals.append(
                 subprocess.Popen(arguments["args"], cwd=arguments.get("cwd"), env=environment, start_new_session=True)
             )
-        reply = {"type": "response", "request_seq": message["seq"], "command": message["command"], "success": True}
-        self.connection.send({**reply, "body": {}})
+        reply = {"type": "response", "request_seq": message["seq"], "command": message["command"], "body": {}}
+        declines = message["command"] == "startDebugging" and self._children_policy == "decline"
+        self.connection.send({**reply, "success": not declines})
 
 
 class Stop:

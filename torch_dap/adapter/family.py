@@ -20,8 +20,10 @@ from .transports import EDITOR, LOOPBACK, stream_peer
 TOKEN_KEY = "torchDapToken"
 
 # How long a child waits for an editor that promised to open sessions, and for one that did not.
-PROMISED_SECONDS = 30
-UNPROMISED_SECONDS = 5
+_PROMISED_SECONDS = 15
+_UNPROMISED_SECONDS = 5
+# How much longer for an editor that has opened one.
+_PROVEN_SECONDS = 30
 _NAMING_SECONDS = 5
 
 
@@ -95,17 +97,21 @@ class Family:
         configuration = {**configuration, "connect": address, TOKEN_KEY: self._token}
         promised = (parent.client_arguments or {}).get("supportsStartDebuggingRequest")
         try:
-            async with asyncio.timeout(PROMISED_SECONDS if promised else UNPROMISED_SECONDS):
+            async with asyncio.timeout(_PROMISED_SECONDS if promised else _UNPROMISED_SECONDS):
                 if promised:
                     del configuration["request"]
                     await parent.client.request("startDebugging", {"request": "attach", "configuration": configuration})
                 else:
                     parent.client.event("debugpyAttach", configuration)
                 await claimed.wait()
-        except (TimeoutError, RequestError):
-            if not (self._was_ever_claimed or self._editor_ignores_children):
-                self._editor_ignores_children = True
-                parent.client.tell("The editor opened no session for a child process, so children run unwatched.")
+        except RequestError:
+            pass  # The editor has declined.
+        except TimeoutError:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(claimed.wait(), _PROVEN_SECONDS if self._was_ever_claimed else 0)
+        if not (self._was_ever_claimed or self._editor_ignores_children):
+            self._editor_ignores_children = True
+            parent.client.tell("The editor opened no session for a child process, so children run unwatched.")
 
     async def _port(self) -> int:
         if self._listener is None:

@@ -25,6 +25,7 @@ from . import (
     watch_targets,
 )
 from .errors import UserError
+from .frames import OWN_PACKAGE
 
 #: Puts back what the session changed in an engine that `guard` or `torch-dap run` may go on using.
 _undo = contextlib.ExitStack()
@@ -60,8 +61,9 @@ def begin_session() -> list[str]:
     _undo.close()
     notices.forget()
     pydevd_internals.send_without_delay()
-    if (folder := sys.modules[__name__.partition(".")[0]].__spec__) and folder.has_location:
-        pydevd_internals.hide_folder(os.path.join(os.path.dirname(folder.origin or ""), ""))
+    # The copy in memory has no folder, and its file names hide it.
+    for folder in sys.modules[OWN_PACKAGE].__path__:
+        pydevd_internals.hide_folder(os.path.join(folder, ""))
     breakpoints.refusals[:] = [said[pydevd_internals.STOPS]] if pydevd_internals.STOPS in said else []
     _install(with_views=pydevd_internals.VIEWS not in said)
     _override("on_notice", notices.tell)
@@ -114,6 +116,7 @@ def _install(with_views: bool) -> None:
     sys.excepthook = functools.partial(_on_uncaught, sys.excepthook)
     if not breakpoints.refusals:
         pydevd_internals.add_resolver(operands.Resolver())
+        pydevd_internals.always_list(stopping.is_frame_of_a_hit)
     if with_views:
         engine.when_torch_loads(_install_views)
 

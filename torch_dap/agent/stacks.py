@@ -25,8 +25,7 @@ def describe(thread_id: int, frame_ids: list[int]) -> dict[str, Any]:
 def scopes(frame_id: int, of_origin: bool) -> list[dict[str, Any]]:
     """The Operation scope of a hit's frame, or of its origin."""
     frame = _frame_for(frame_id)
-    hits = [stop.hit for stop in stopping.all_stops() if stop.hit is not None]
-    hit = next((hit for hit in hits if of_origin or hit.frame is frame), None)
+    hit = next((hit for hit in stopping.current_hits() if of_origin or hit.frame is frame), None)
     if hit is None or frame is None:
         return []
     operation = operands.Operation(hit)

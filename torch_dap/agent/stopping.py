@@ -9,6 +9,7 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from types import FrameType
 
 from ..engine.core import get_engine
 from ..engine.hits import Hit
@@ -48,8 +49,12 @@ def stop_of(thread_id: int) -> Stop | None:
     return _state.stops.get(thread_id)
 
 
-def all_stops() -> list[Stop]:
-    return list(_state.stops.values())
+def current_hits() -> list[Hit]:
+    return [stop.hit for stop in list(_state.stops.values()) if stop.hit is not None]
+
+
+def is_frame_of_a_hit(frame: FrameType) -> bool:
+    return any(hit.frame is frame for hit in current_hits())
 
 
 def stop_at(hit: Hit, reason: str = "exception", breakpoint_ids: Sequence[int] = ()) -> None:

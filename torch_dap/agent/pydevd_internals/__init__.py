@@ -5,7 +5,7 @@ one of them, and is imported only by the views.
 """
 
 from .connection import answer_failed_requests, on_connection_lost, on_detach, send_event, send_without_delay
-from .files import hide_folder, is_hidden, is_user_code, to_editor_path, to_program_path
+from .files import always_list, hide_folder, is_hidden, is_user_code, to_editor_path, to_program_path
 from .names import AGENT, STOPS, VIEWS, missing
 from .stops import (
     Pause,
@@ -24,6 +24,7 @@ __all__ = [
     "VIEWS",
     "Pause",
     "add_resolver",
+    "always_list",
     "answer_failed_requests",
     "around_pauses",
     "child_variable",

@@ -1,8 +1,10 @@
 """Path mappings, and whose code a frame runs."""
 
+from collections.abc import Callable
 from types import FrameType
+from typing import Any
 
-from .names import current_debugger, get
+from .names import current_debugger, get, wrap
 
 
 def to_editor_path(path: str) -> str:
@@ -31,3 +33,14 @@ def is_hidden(frame: FrameType) -> bool:
 def is_user_code(frame: FrameType) -> bool:
     debugger = current_debugger()
     return debugger is not None and not is_hidden(frame) and bool(debugger.in_project_scope(frame))
+
+
+def always_list(is_wanted: Callable[[FrameType], bool]) -> None:
+    """Keeps these frames in the call stack, though `justMyCode` or `rules` would leave them out."""
+
+    def apply_files_filter(
+        original: Callable[..., bool], debugger: Any, frame: Any, *rest: Any, **options: Any
+    ) -> bool:
+        return not is_wanted(frame) and original(debugger, frame, *rest, **options)
+
+    wrap("pydevd:PyDB", "apply_files_filter", apply_files_filter)

@@ -54,6 +54,7 @@ _NEEDS = {
     STOPS: (
         "pydevd:PyDB.notify_thread_created",
         "pydevd:PyDB.enable_tracing",
+        "pydevd:PyDB.apply_files_filter",
         "pydevd:PyDB.set_trace_for_frame_and_parents",
         "_pydevd_bundle.pydevd_extension_api:TypeResolveProvider",
         "_pydevd_bundle.pydevd_extension_utils:extensions_of_type",
