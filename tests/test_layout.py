@@ -58,12 +58,11 @@ def test_a_folder_imports_only_along_its_arrows(folder):
     assert wrong == []
 
 
-def test_only_one_module_imports_pydevd():
+def test_only_one_package_imports_pydevd():
     importers = {
-        path.name for path in PACKAGE.rglob("*.py") for name, _ in imports_of(path) if name[0].startswith(PYDEVD)
+        path.parent.name for path in PACKAGE.rglob("*.py") for name, _ in imports_of(path) if name[0].startswith(PYDEVD)
     }
-    assert importers == {"pydevd_internals.py"}
-    assert len(list(PACKAGE.rglob("pydevd_internals.py"))) == 1
+    assert importers == {"pydevd_internals"}
 
 
 def test_only_one_module_uses_private_names_of_torch():

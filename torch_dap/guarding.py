@@ -106,6 +106,8 @@ class guard:
         triggers, recorder = self._entries[threading.get_ident()].pop()
         hit = None
         try:
+            if error is None and triggers:
+                engine.report_unmatched(triggers, triggers[0].scope)
             if isinstance(error, Exception) and not isinstance(error, TensorBreak) and engine.on_guard_hit is None:
                 hit = engine.harm_of_uncaught(error)
         finally:

@@ -113,6 +113,27 @@ def test_each_hint_is_a_command_that_leads_on_to_the_line(tmp_path):
     assert [live.hits[0]["at"]["line"]] == marked(path)
 
 
+def test_patterns_that_never_matched_are_reported_at_the_end(tmp_path):
+    body = """
+        def main():
+            model = nn.Sequential()
+            model.encoder = nn.Linear(2, 1)
+            model(torch.ones(2)).backward()
+        main()
+        """
+    right = ["--break-on=nan and module == 'enc*'", "--in-module=encoder", "--include=program.py", "--root=."]
+    wrong = ["--break-on=grad_norm > 9 and param == 'encoder.wieght'", "--in-module=encodr", "--exclude=*/metrcs/*"]
+    result = run(tmp_path, *right, *wrong, write(tmp_path, body))
+    assert (result.status, result.stderr.splitlines()) == (
+        0,
+        [
+            "torch-dap: the pattern 'encoder.wieght' never matched a parameter; did you mean 'encoder.weight'?",
+            "torch-dap: the pattern 'encodr' never matched a module; did you mean 'encoder'?",
+            "torch-dap: the scope's exclude '*/metrcs/*' never matched a file or Python module of the program",
+        ],
+    )
+
+
 def test_an_assertion_that_finds_a_nan_is_traced_back(tmp_path):
     path = write(tmp_path, "x = torch.zeros(2) / 0  # ORIGIN\nassert not x.isnan().any()\n")
     result = run(tmp_path, path)

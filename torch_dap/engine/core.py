@@ -5,12 +5,12 @@ import os
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from ..conditions import ConditionError
+from ..conditions import ConditionError, ops
 from ..conditions.scope import ScopeSettings
 from .clock import Clock
 from .hits import Hit, Origin
@@ -54,7 +54,7 @@ class Engine:
         self._cancel_wait: Callable[[], None] | None = None
         self._noticed: set[object] = set()
         self._lock = threading.RLock()
-        self._closes_at_exit = False
+        self._finishes_at_exit = False
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._after_fork)
 
@@ -77,6 +77,7 @@ class Engine:
     def start(self) -> None:
         """Counts steps from now on, with or without triggers."""
         self._started = True
+        self._finish_at_exit()
         self._replan()
 
     def stop(self) -> None:
@@ -84,6 +85,17 @@ class Engine:
         self._started = False
         self.close_observers()
         self.remove(*(trigger for trigger in self.triggers if not trigger.and_new_threads))
+
+    def finish(self) -> None:
+        """The program has ended."""
+        multiprocessing = sys.modules.get("multiprocessing")
+        if not (multiprocessing and multiprocessing.parent_process()):  # A worker never sees the model.
+            self.report_unmatched(self.triggers, self.scope)
+        self.close_observers()
+
+    def report_unmatched(self, triggers: Sequence[Trigger], scope: Scope) -> None:
+        if self._runtime:
+            self._runtime.report_unmatched(triggers, scope)
 
     def add(self, *triggers: Trigger) -> None:
         self.replace((), triggers)
@@ -101,12 +113,14 @@ class Engine:
 
     def set_scope(self, settings: ScopeSettings) -> None:
         self.scope = Scope(settings)
+        for warning in filter(None, (ops.warning(ops.canonical(name)) for name in settings.exclude_ops)):
+            self.notice(warning)
         self._replan()
 
     def add_observer(self, observer: Observer) -> None:
         with self._lock:
             self.observers = (*self.observers, observer)
-        self._close_observers_at_exit()
+        self._finish_at_exit()
         self._replan()
 
     def remove_observer(self, observer: Observer) -> None:
@@ -244,10 +258,10 @@ class Engine:
         if self._runtime:
             self._runtime.begin_step()
 
-    def _close_observers_at_exit(self) -> None:
-        if not self._closes_at_exit:
-            self._closes_at_exit = True
-            atexit.register(self.close_observers)
+    def _finish_at_exit(self) -> None:
+        if not self._finishes_at_exit:
+            self._finishes_at_exit = True
+            atexit.register(self.finish)
             # Its children leave by `os._exit`, and clear their inherited finalizers before they begin.
             when_imported("multiprocessing.util", self._close_observers_in_children)
 

@@ -18,8 +18,9 @@ _MAX_ROOTS = 64
 class _Tree:
     """One outermost module's names, which are read again at most once a step when one is not found."""
 
-    def __init__(self, root: Module, step: int) -> None:
+    def __init__(self, root: Module, step: int, names_seen: dict[str, set[str]]) -> None:
         self.root = weakref.ref(root)
+        self._names_seen = names_seen
         self.read(root, step)
 
     def read(self, root: Module, step: int) -> None:
@@ -27,7 +28,10 @@ class _Tree:
         self.paths: dict[int, tuple[weakref.ref[Module], str]] = {
             id(module): (weakref.ref(module), path) for path, module in root.named_modules()
         }
-        self.has_parameters = next(root.parameters(), None) is not None
+        parameters = [name for name, _ in root.named_parameters()]
+        self.has_parameters = bool(parameters)
+        self._names_seen["module"].update(path for _, path in self.paths.values())
+        self._names_seen["param"].update(parameters)
 
     def path_of(self, module: Module, step: int) -> str | None:
         found = self.paths.get(id(module))
@@ -44,6 +48,8 @@ class ModuleNames:
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
         self._trees: dict[int, _Tree] = {}
+        #: Of all modules and parameters, living or not, under the words of the condition language.
+        self.names_seen: dict[str, set[str]] = {"module": set(), "param": set()}
         #: The module whose method, such as `training_step`, calls another: by the method's code and the callee.
         self._callers: dict[tuple[int, int], weakref.ref[Module]] = {}
         self._searched_for: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
@@ -131,7 +137,7 @@ class ModuleNames:
             if len(self._trees) >= _MAX_ROOTS:
                 alive = [(key, tree) for key, tree in list(self._trees.items()) if tree.root() is not None]
                 self._trees = dict(sorted(alive, key=lambda item: -len(item[1].paths))[: _MAX_ROOTS // 2])
-            tree = self._trees[id(root)] = _Tree(root, self._clock.step)
+            tree = self._trees[id(root)] = _Tree(root, self._clock.step, self.names_seen)
         return tree
 
     def _tree_holding(self, module: Module) -> _Tree:

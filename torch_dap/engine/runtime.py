@@ -1,7 +1,7 @@
 """The part of the engine that needs torch: it owns the other parts, and routes operations among them."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from time import perf_counter
 from traceback import walk_tb
 from typing import TYPE_CHECKING, Any
@@ -33,11 +33,14 @@ from .ranks import Ranks
 from .reads import watch_reads
 from .sampling import Sampling
 from .scaling import Scaling
+from .scope import Scope
 from .shields import Faults, Shield
 from .sites import ForwardSites, Sites
 from .stacks import Stack, place_of, program_frames
 from .targets import Targets
 from .threads import Threads, ThreadState
+from .triggers import Trigger
+from .unmatched import unmatched_patterns
 from .watcher import Threat, Watcher
 
 if TYPE_CHECKING:
@@ -233,6 +236,19 @@ class Runtime:
             trail = policy.first_to_blame(self.ledger.trails_of(tensor).values())
             return origin_of(trail.birth, self.engine.scope) if trail else None
         return None
+
+    def report_unmatched(self, triggers: Sequence[Trigger], scope: Scope) -> None:
+        has_names = scope.settings.modules or any(each.condition and each.condition.name_patterns for each in triggers)
+        if not (has_names or scope.reads_stacks):
+            return
+        with self.shield():
+            places = self.sites.places_seen()
+            if not (places or self.engine.step):
+                return  # A launcher, such as torchrun, has the settings but runs no operation.
+            if has_names and not self.modules.names_seen["module"]:
+                self.modules.search()
+            for sentence in unmatched_patterns(triggers, scope, self.modules.names_seen, places):
+                self.engine.notice(sentence)
 
     def explain_exception(self, error: BaseException) -> str | None:
         with self.shield():

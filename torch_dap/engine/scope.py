@@ -1,7 +1,7 @@
 """Which operations are watched, and on which frame a hit is shown."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 from ..conditions import globs, ops
 from ..conditions.scope import ScopeSettings
@@ -48,6 +48,14 @@ class Scope:
         """Whether the scope's paths leave this frame out."""
         place = Place(file, 0, python_module=python_module)
         return _matches(place, self.settings.exclude) or not self._passes_paths(place)
+
+    def paths_that_miss(self, places: Collection[Place]) -> Iterator[tuple[str, str]]:
+        """Each root and pattern that none of the places meets, after its key."""
+        for written, root in zip(self.settings.roots, self._roots, strict=True):
+            if not any(real_path(place.file).startswith(root) for place in places):
+                yield "root", written
+        for key, patterns in (("include", self.settings.include), ("exclude", self.settings.exclude)):
+            yield from ((key, each) for each in patterns if not any(_matches(place, [each]) for place in places))
 
     def _judge(self, stack: Stack) -> tuple[bool, Place | None]:
         # The stacks outlive the scopes, which `guard` makes afresh, so each remembers only by what decides.

@@ -60,6 +60,9 @@ class Sites:
             site = shape.sites[where] = Site(shape.stack, *where, shape.in_optimizer, shape.in_checkpoint)
         return site
 
+    def places_seen(self) -> set[Place]:
+        return {place for places in list(self._stacks) for place in places}
+
     def note_closure(self, closure: Any) -> None:
         """What an optimizer's closure runs is forward and backward, though `step` is on its stack."""
         while isinstance(closure, functools.partial):

@@ -208,6 +208,8 @@ class Session:
 
     def _leave_after_stop(self) -> None:
         """Threads that the program has not finished with would keep the interpreter from exiting, or crash it."""
+        self._engine.remove(*self._triggers)  # A run that was cut short says nothing of what it never reached.
+        self._engine.set_scope(ScopeSettings())
         end_children()
         if any(not thread.daemon and thread is not threading.main_thread() for thread in threading.enumerate()):
             atexit._run_exitfuncs()

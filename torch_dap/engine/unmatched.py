@@ -1,0 +1,32 @@
+"""Patterns that matched nothing. A misspelt one is otherwise the same as a healthy run."""
+
+import sys
+from collections.abc import Iterable, Iterator
+
+from ..conditions import globs
+from ..conditions.errors import suggestion
+from .scope import Scope
+from .stacks import Place
+from .triggers import Trigger
+
+
+def unmatched_patterns(
+    triggers: Iterable[Trigger], scope: Scope, names: dict[str, set[str]], places: Iterable[Place]
+) -> Iterator[str]:
+    """A sentence for each. `names` has those that were seen of each word, `module` and `param`."""
+    patterns = [each for trigger in triggers if trigger.condition for each in trigger.condition.name_patterns]
+    for word, pattern in (*patterns, *(("module", pattern) for pattern in scope.settings.modules)):
+        if not any(globs.matches(name, pattern) for name in names[word]):
+            kind = "module" if word == "module" else "parameter"
+            yield f"the pattern '{pattern}' never matched a {kind}{suggestion(pattern, names[word])}"
+    if scope.reads_stacks:
+        for key, pattern in scope.paths_that_miss({*places, *_loaded_files()}):
+            yield f"the scope's {key} '{pattern}' never matched a file or Python module of the program"
+
+
+def _loaded_files() -> Iterator[Place]:
+    """Stacks are not taken for every operation, so any loaded file counts."""
+    for name, module in list(sys.modules.items()):
+        file = vars(module).get("__file__") if hasattr(module, "__dict__") else None
+        if isinstance(file, str):
+            yield Place(file, 0, python_module=name)
