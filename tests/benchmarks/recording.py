@@ -1,47 +1,27 @@
 """What recording costs: CPU time beside the plain step, and bytes for each operation.
 
-    python tests/benchmarks/recording.py [--turns N] [WORKLOAD ...]
+    python -m tests.benchmarks.recording [--turns N] [WORKLOAD ...]
 
 Exits 1 when the transformer or the cnn is over a limit.
 """
 
 import argparse
-import contextlib
-import os
-import statistics
-import subprocess
 import sys
 import tempfile
-from pathlib import Path
 
+from tests.benchmarks.turns import RUN, WORKLOADS, Piped, ratios
 from torch_dap import Trace
 
-WORKLOADS = Path(__file__).with_name("workloads.py")
 MOST_RATIO, MOST_BYTES = 1.5, 300
-WARM_UP = 2
-
-
-def seconds_of_a_turn(process):
-    print(file=process.stdin, flush=True)
-    return float(process.stdout.readline().split()[1])
 
 
 def measure(workload, turns, folder):
-    commands = ([], ["-m", "torch_dap", "run", "--record", folder])
-    options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    environment = {**os.environ, "OMP_NUM_THREADS": "1"}
-    with contextlib.ExitStack() as stack:
-        plain, recording = (
-            stack.enter_context(
-                subprocess.Popen([sys.executable, *words, WORKLOADS, workload], env=environment, **options)
-            )
-            for words in commands
-        )
-        ratios = [seconds_of_a_turn(recording) / seconds_of_a_turn(plain) for _ in range(WARM_UP + turns)]
+    commands = {"plain": [sys.executable], "recording": [*RUN, "--record", folder]}
+    ratio = ratios({name: Piped([*words, WORKLOADS, workload]) for name, words in commands.items()}, turns)["recording"]
     info = Trace(folder).info()
     if info["processes"][0]["ended"] != "closed":
         raise SystemExit(f"recording stopped early: {info['processes'][0]['ended']}")
-    return statistics.median(ratios[WARM_UP:]), info["bytes"] / info["operations"]
+    return ratio, info["bytes"] / info["operations"]
 
 
 def main():

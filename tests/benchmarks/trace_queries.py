@@ -1,6 +1,6 @@
 """Time and memory of questions to a large trace, beside a bare read of its rows.
 
-    python tests/benchmarks/trace_queries.py
+    python -m tests.benchmarks.trace_queries
 
 The large traces repeat one really recorded step of the mlp workload. Exits 1 when a limit is passed.
 """
@@ -14,14 +14,15 @@ import sys
 import tempfile
 from pathlib import Path
 
-WORKLOADS = Path(__file__).with_name("workloads.py")
+from tests.benchmarks.turns import RUN, WORKLOADS
+
 SIZES = (250_000, 1_000_000)
 MOST_SECONDS = {"open": 1, "check, 1 condition": 10, "check, 5 conditions": 10}
 MOST_MEGABYTES = 512
-TORCH_DAP = [sys.executable, "-m", "torch_dap"]
 CONDITIONS = ("absmax > 1e4", "harm", "nan", "zeros > 0.999 and module == '2'", "grad_norm > 1e3")
 BARE_READ = """import sqlite3, sys
-for row in sqlite3.connect(sys.argv[1]).execute('SELECT * FROM events JOIN tensors ON event = id AND slot >= 0'): pass"""
+index = sqlite3.connect(sys.argv[1])
+for row in index.execute('SELECT * FROM events JOIN tensors ON event = id AND slot >= 0'): pass"""
 
 
 def grow(folder, operations):
@@ -51,7 +52,7 @@ def cost(command):
 
 
 def questions(folder):
-    check = [*TORCH_DAP, "trace", "check", folder]
+    check = [sys.executable, "-m", "torch_dap", "trace", "check", folder]
     return {
         "bare read": [sys.executable, "-c", BARE_READ, folder / "rank0.sqlite"],
         "open": [sys.executable, "-c", "import sys, torch_dap; torch_dap.Trace(sys.argv[1])", folder],
@@ -65,7 +66,7 @@ def main():
     is_over = False
     with tempfile.TemporaryDirectory() as home:
         seed = Path(home, "seed")
-        record = [*TORCH_DAP, "run", "--record", seed, WORKLOADS, "mlp"]
+        record = [*RUN, "--record", seed, WORKLOADS, "mlp"]
         subprocess.run(record, input=b"\n", stdout=subprocess.DEVNULL, check=True)
         for size in SIZES:
             folder = shutil.copytree(seed, Path(home, str(size)))

@@ -143,6 +143,21 @@ def test_only_the_last_steps_stay_with_their_values_and_the_first_harm(run, tmp_
     first = trace.check()[0]
     assert (first["step"], first["origin"]["line"]) == (2, line_of(TRAIN, "overflow"))
     assert "reached the loss" in trace.graph(harm=True)
+    assert next(trace.log("harm/**", fields="step,values")) == {"step": 2, "values": None}
+
+
+def test_steps_that_the_program_begins_to_count_itself_are_all_recorded(run, tmp_path):
+    program = script(
+        tmp_path,
+        """
+        optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)], lr=1)
+        for counted_by in [optimizer] * 3 + [torch_dap] * 3:
+            torch.ones(1).cos()
+            counted_by.step()
+        """,
+    )
+    run("--record", tmp_path / "t", program)
+    assert [each.step for each in Trace(tmp_path / "t").operations("**/cos")] == [0, 1, 2, 3, 1, 2]
 
 
 def test_a_size_cap_drops_the_oldest_steps(run, tmp_path):

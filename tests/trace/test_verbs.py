@@ -10,8 +10,8 @@ import pytest
 from tests.support.dap import line_of
 from tests.trace.support import COMMAND, TRAIN, json_lines
 from torch_dap import Trace
-from torch_dap.trace.selection import path_matches
-from torch_dap.trace.summaries import sparkline
+from torch_dap.trace.queries.selection import path_matches
+from torch_dap.trace.queries.summaries import sparkline
 
 NAMES = ["=1+1", "@SUM(A1)", '[bold]"><b>x\x1b[31m', "<r>&</r>"]
 

@@ -8,18 +8,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from . import checking, contrast, summaries
-from .difference import Comparison, Tolerance
 from .errors import TraceError
 from .events import Event, RecordedTensor, read_events
-from .export import export
-from .fields import FIELDS, Row, chosen_fields, subjects
-from .findings import Findings, Hit, spans
 from .folder import disk_use, part_names, read_manifest
-from .graph import Graph
 from .options import parse_size
 from .part import Part
-from .selection import Selection, step_range
+from .queries import checking, contrast, summaries
+from .queries.difference import Comparison, Tolerance
+from .queries.export import export
+from .queries.fields import FIELDS, Row, chosen_fields, subjects
+from .queries.findings import Findings, Hit, spans
+from .queries.graph import Graph
+from .queries.selection import Selection, step_range
 
 DEFAULT_MEMORY_LIMIT = "512MB"
 LOG_FIELDS = ("address", "path", "place", "slot", "output", "mean", "std")

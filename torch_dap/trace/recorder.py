@@ -17,12 +17,12 @@ from ..engine.observers import Observer
 from .errors import TraceError
 from .folder import Claimant, claim, disk_use, join
 from .options import RecordOptions
-from .writer import PartWriter
+from .recording.writer import PartWriter
 
 if TYPE_CHECKING:
     from ..engine.facts import ParameterFacts
     from ..engine.operation import Operation
-    from .scribe import Scribe
+    from .recording.scribe import Scribe
 
 # Tells child processes that the trace in a folder is their parent's: they add to it, and do not find it in the way.
 _PARENT = "TORCH_DAP_RECORDING"
@@ -57,6 +57,9 @@ class Recorder(Observer):
     def wants_step(self, step: int) -> bool:
         return not self._is_over and step % self._options.every == 0
 
+    def vouches_for(self, operation: "Operation") -> bool:
+        return bool(self._write(lambda scribe: scribe.measure_ahead(operation)))
+
     def operation(self, operation: "Operation") -> None:
         self._write(lambda scribe: scribe.operation(operation))
 
@@ -90,14 +93,17 @@ class Recorder(Observer):
             if self._parent is not None:
                 os.environ[_PARENT] = self._parent
 
-    def _write(self, action: "Callable[[Scribe], None]", commit: bool = False, completed: int | None = None) -> None:
+    def _write(
+        self, action: "Callable[[Scribe], object]", commit: bool = False, completed: int | None = None
+    ) -> object:
+        """The action's result, or None once recording is over."""
         self._notice_fork()
         with self._lock:
             if self._is_over:
-                return
+                return None
             try:
                 writer = self._writer or self._join()
-                action(self._scribe or self._start(writer))
+                result = action(self._scribe or self._start(writer))
                 if commit or writer.pending >= _MOST_PENDING or time.monotonic() > self._due:
                     writer.describe(rank=self._engine.rank)
                     writer.commit(completed)
@@ -110,9 +116,10 @@ class Recorder(Observer):
             except Exception as error:
                 self._end(f"a fault in torch-dap: {error!r}")
                 raise
+            return None if self._is_over else result
 
     def _start(self, writer: PartWriter) -> "Scribe":
-        from .scribe import Scribe
+        from .recording.scribe import Scribe
 
         self._scribe = Scribe(self._engine, writer, self._options, lambda: self.scope or self._engine.scope)
         return self._scribe

@@ -51,10 +51,9 @@ class SourceFile:
 
 
 @dataclass(frozen=True)
-class Site:
+class SiteKey:
     """`kind` is the event of the conditions that are tested here. `stack`, `origin` and `at` are ids of frames."""
 
-    id: int
     kind: str
     op: str | None
     phase: str | None
@@ -67,11 +66,16 @@ class Site:
     origin: int | None
     at: int | None
 
+
+@dataclass(frozen=True)
+class Site(SiteKey):
+    id: int
+
     @classmethod
     def from_row(cls, row: Sequence[Any]) -> "Site":
         op, phase, module, param, thread = (None if text is None else str(text) for text in (*row[2:6], row[7]))
         stack, origin, at = (None if frame is None else int(frame) for frame in row[9:])
-        return cls(row[0], str(row[1]), op, phase, module, param, int(row[6]), thread, bool(row[8]), stack, origin, at)
+        return cls(str(row[1]), op, phase, module, param, int(row[6]), thread, bool(row[8]), stack, origin, at, row[0])
 
     @functools.cached_property
     def path(self) -> str:

@@ -4,7 +4,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from ...trace.graph import GRAPH_FORMATS
+from ...trace.queries.graph import GRAPH_FORMATS
 from ..status import CommandError
 from .arguments import Verb, add_filters, add_json, add_paths, add_trace, filters, opened
 from .output import write_json

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from ...tensors.notation import number
-from ...trace.fields import Row, is_missing
+from ...trace.queries.fields import Row, is_missing
 from ..status import CommandError
 
 # Work that ends sooner than this shows no bar.

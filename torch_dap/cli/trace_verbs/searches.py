@@ -2,8 +2,8 @@
 
 from argparse import ArgumentParser, Namespace
 
-from ...trace.difference import Tolerance
-from ...trace.findings import Findings, Hit
+from ...trace.queries.difference import Tolerance
+from ...trace.queries.findings import Findings, Hit
 from ..status import FOUND, CommandError
 from .arguments import Verb, add_filters, add_json, add_paths, add_trace, filters, opened
 from .output import note, plain, write_json

@@ -4,10 +4,10 @@ import itertools
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable, Iterator
 
-from ...trace.fields import Row
-from ...trace.findings import spans
+from ...trace.queries.fields import Row
+from ...trace.queries.findings import spans
+from ...trace.queries.summaries import GROUPINGS
 from ...trace.reader import COMPARE_FIELDS, LOG_FIELDS, STAT_FIELDS
-from ...trace.summaries import GROUPINGS
 from ..status import CommandError
 from .arguments import Verb, add_fields, add_filters, add_json, add_paths, add_trace, filters, opened
 from .output import note, plain, show, write_json

@@ -5,9 +5,9 @@ from collections.abc import Collection, Iterator
 
 from ...conditions import Condition
 from ..events import Event
-from ..matching import Matcher
 from ..part import Part
-from ..selection import among
+from ..queries.matching import Matcher
+from ..queries.selection import among
 from ..sites import Site
 
 _LAYOUT_WORDS = frozenset({"shape", "ndim", "dtype", "device"})

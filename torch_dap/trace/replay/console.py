@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from ..errors import TraceError
 from ..events import Event
-from ..findings import headline, operand_lines
+from ..queries.findings import headline, operand_lines
 from .player import Player, Stop
 from .sources import Json
 from .views import Variables

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from ..errors import TraceError
 from ..events import Event
-from ..findings import hit_for
+from ..queries.findings import hit_for
 from .console import look_up, run_command
 from .player import Player, Stop
 from .sources import Json

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from ..errors import TraceError
 from ..events import Event, event_at
 from ..part import Part
-from ..selection import among
+from ..queries.selection import among
 from .breakpoints import Breakpoint
 
 # Short steps are searched together, at least this many events at a time.

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from ...tensors.notation import number
 from ..errors import TraceError
 from ..events import Event, RecordedTensor
-from ..fields import is_missing
+from ..queries.fields import is_missing
 from ..sites import Frame
 from .sources import Json, Sources
 

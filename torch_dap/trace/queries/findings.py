@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from typing import Any
 
-from ..conditions import Condition
-from ..tensors.notation import number
-from .events import Event
-from .sites import Frame
+from ...conditions import Condition
+from ...tensors.notation import number
+from ..events import Event
+from ..sites import Frame
 
 Hit = dict[str, Any]
 

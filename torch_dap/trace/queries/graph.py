@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from .errors import TraceError
-from .events import Event, RecordedTensor
+from ..errors import TraceError
+from ..events import Event, RecordedTensor
 
 GRAPH_FORMATS = ("dot", "mermaid")
 # What a node takes in memory until the graph is written, with room to spare.

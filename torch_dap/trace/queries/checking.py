@@ -3,12 +3,12 @@
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from ..conditions import Condition, ConditionError, parse
-from .errors import TraceError
-from .events import event_at
+from ...conditions import Condition, ConditionError, parse
+from ..errors import TraceError
+from ..events import event_at
+from ..part import Part
 from .findings import Findings, Hit, hit_for, spans
 from .matching import Match, Matcher
-from .part import Part
 from .selection import Selection
 
 # The fewest events between two reports of progress.

@@ -7,15 +7,16 @@ which defines what the numbers mean.
 import math
 import threading
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..tensors.chunks import pieces, without_repeats
-from ..tensors.statistics import Statistics
-from ..tensors.values import last_offset, readable
+from ...tensors.chunks import pieces, without_repeats
+from ...tensors.statistics import Statistics
+from ...tensors.values import last_offset, readable
+from ..schema import FINGERPRINT_STAND_INS, Measures
 from .fingerprints import is_dense, of_list, sum_and_fingerprint, without_copying
-from .schema import FINGERPRINT_STAND_INS, Measures
 
 _CHUNK = 1 << 20
 _ROW = 1024
@@ -173,7 +174,7 @@ def _sum_of_squares(chunk: Tensor) -> float:
     if rows < 2 or chunk.dtype is torch.float64:
         return chunk.dot(chunk).item()
     norms = torch.linalg.vector_norm(chunk.as_strided((rows, _ROW), (_ROW, 1)), dim=1)
-    return norms.dot(norms).item() + (_sum_of_squares(chunk[-rest:]) if rest else 0)
+    return float(norms.dot(norms)) + (_sum_of_squares(chunk[-rest:]) if rest else 0)
 
 
 def _working_type(values: Tensor, count: int) -> torch.dtype:
@@ -200,7 +201,7 @@ def _chunks(values: Tensor, dtype: torch.dtype) -> Iterator[tuple[int, Tensor]]:
 def _buffer(purpose: str, like: Tensor, dtype: torch.dtype) -> Tensor:
     """Memory that is used again, since a fresh block costs more than the pass that fills it."""
     key = (purpose, dtype, like.device)
-    buffers: dict[object, Tensor] = _scratch.__dict__
+    buffers: dict[Any, Tensor] = _scratch.__dict__
     if key not in buffers:
         with torch.inference_mode(False):
             buffers[key] = torch.empty(_CHUNK, dtype=dtype, device=like.device)

@@ -7,8 +7,8 @@ import operator
 import torch
 from torch import Tensor
 
-from .schema import FINGERPRINT_PERIOD as PERIOD
-from .schema import FINGERPRINT_TURNS
+from ..schema import FINGERPRINT_PERIOD as PERIOD
+from ..schema import FINGERPRINT_TURNS
 
 # A permuted tensor is copied instead when its weights would be longer than this.
 _LONGEST_WEIGHTS = 1 << 14

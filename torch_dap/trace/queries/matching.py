@@ -5,12 +5,12 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ..conditions import Condition
-from .errors import TraceError
-from .events import OUTPUTS, RecordedTensor, address_of, tensor_at
-from .part import Part
-from .schema import NEW_INF, NEW_NAN
-from .sites import Site
+from ...conditions import Condition
+from ..errors import TraceError
+from ..events import OUTPUTS, RecordedTensor, address_of, tensor_at
+from ..part import Part
+from ..schema import NEW_INF, NEW_NAN
+from ..sites import Site
 
 _COLUMNS = {
     **{name: f"t.{name}" for name in ("nan_count", "min", "max", "absmin", "mean", "std", "rms", "norm", "zeros")},
@@ -85,7 +85,7 @@ class _Facts:
         if tensor.max < lo - abs(lo) * _ROUNDING or tensor.min > hi + abs(hi) * _ROUNDING:
             return 0.0
         values = self.t
-        from ..tensors.statistics import Statistics  # Only now is torch needed.
+        from ...tensors.statistics import Statistics  # Only now is torch needed.
 
         return Statistics(values).within(lo, hi)
 

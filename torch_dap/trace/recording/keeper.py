@@ -5,12 +5,12 @@ from typing import Any
 
 from torch import Tensor
 
-from ..conditions import parse
-from ..tensors.values import readable
-from .folder import value_path
-from .schema import KEPT
+from ...conditions import parse
+from ...tensors.values import readable
+from ..folder import value_path
+from ..schema import KEPT
+from ..values import write_value
 from .storages import Key
-from .values import write_value
 from .writer import PartWriter
 
 # A file takes at least this on most disks.

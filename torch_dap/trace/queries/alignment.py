@@ -8,8 +8,8 @@ import itertools
 from collections import deque
 from collections.abc import Hashable, Iterable, Iterator
 
-from .events import Event
-from .sites import Frame, file_name
+from ..events import Event
+from ..sites import Frame, file_name
 
 Pair = tuple[Event | None, Event | None]
 

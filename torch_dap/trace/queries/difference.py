@@ -5,13 +5,13 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from ..errors import TraceError
+from ..events import Event, RecordedTensor, read_events
+from ..part import Part, Step
+from ..sites import Site
 from .alignment import Aligner
-from .errors import TraceError
-from .events import Event, RecordedTensor, read_events
 from .findings import Hit, headline, hit_at, place_json
-from .part import Part, Step
 from .selection import Selection, among, step_range
-from .sites import Site
 
 # Sums of the same float32 values can differ by this much when they are taken in another order.
 _SUMMING_ERROR = 3e-6

@@ -4,13 +4,13 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 
-from ..conditions.globs import matches
+from ...conditions.globs import matches
+from ..errors import TraceError
+from ..events import Event, RecordedTensor
+from ..sites import segments
 from .alignment import Aligner
-from .errors import TraceError
-from .events import Event, RecordedTensor
 from .fields import Field, Row, is_missing
 from .selection import Selection, path_matches
-from .sites import segments
 
 _WINDOW = 2000
 Subject = tuple[Event, RecordedTensor]

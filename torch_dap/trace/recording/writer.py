@@ -9,12 +9,13 @@ import tokenize
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from .errors import TraceError
-from .folder import disk_use, index_path, values_path
-from .options import RecordOptions
-from .schema import Measures
+from ..errors import TraceError
+from ..folder import disk_use, index_path, values_path
+from ..options import RecordOptions
+from ..schema import KEPT, Measures
+from ..sites import SiteKey
 
 Place = tuple[str, int, str]
 """A frame's file, line and function."""
@@ -24,24 +25,10 @@ _NO_MEASURES = (None,) * len(Measures._fields)
 # A generous size for any row but a file's or a hit's, and what a transaction needs beside its rows.
 _ROW_BYTES = 100
 _TRANSACTION_BYTES = 50_000
+_FORGET_VALUES = f"""UPDATE tensors SET flags = flags & ~{KEPT} WHERE event IN
+    (SELECT id FROM steps JOIN events ON id BETWEEN first AND last WHERE steps.step = ?1 AND events.step = ?1)"""
 _EXTEND_STEP = """INSERT INTO steps VALUES (?, ?, ?, ?, 0)
     ON CONFLICT (step) DO UPDATE SET last = excluded.last, operations = operations + excluded.operations"""
-
-
-class SiteKey(NamedTuple):
-    """What the events of every step have in common. The frames are ids from `PartWriter.frames`."""
-
-    kind: str
-    op: str | None
-    phase: str | None
-    module: str | None
-    param: str | None
-    rank: int
-    thread: str | None
-    ignored: bool
-    stack: int | None
-    origin: int | None
-    at: int | None
 
 
 class PartWriter:
@@ -55,6 +42,7 @@ class PartWriter:
         self._rows: dict[str, list[tuple[Any, ...]]] = defaultdict(list)
         self._ids: dict[str, dict[Any, int]] = defaultdict(dict)
         self._flags: list[tuple[int, int, int]] = []
+        self._newest = -1
         self._pinned: list[int] = []
         self._text_bytes = 0
         #: The first and last event and the count of operations, of what each step has added since the last commit.
@@ -94,7 +82,7 @@ class PartWriter:
                 self._text_bytes += len(source)
 
     def site(self, key: SiteKey) -> int:
-        return self._intern("sites", key)
+        return self._intern("sites", tuple(vars(key).values()))
 
     def layout(self, dtype: str, shape: tuple[int | None, ...], device: str, param: str | None) -> int:
         return self._intern("layouts", (dtype, json.dumps(shape), device, param))
@@ -168,6 +156,11 @@ class PartWriter:
         self._text_bytes = 0
         if completed is not None and whole:
             self._unfinished.remove(completed)
+            # Step numbers can go back once, when a program begins to call `torch_dap.step()`.
+            if completed <= self._newest:
+                with contextlib.suppress(ValueError):
+                    self._completed.remove(completed)
+            self._newest = max(self._newest, completed)
             self._completed.append(completed)
             while self._options.last is not None and len(self._completed) > self._options.last:
                 self._drop_oldest()
@@ -219,6 +212,7 @@ class PartWriter:
             self._index.execute("BEGIN")
             for table, column in (("hits", "event"), ("tensors", "event"), ("events", "id")):
                 self._index.execute(f"DELETE FROM {table} WHERE {column} IN ({ordinary})", {"step": step})
+            self._index.execute(_FORGET_VALUES, [step])
             self._index.execute("DELETE FROM steps WHERE step = ?", [step])
         with contextlib.suppress(FileNotFoundError):
             shutil.rmtree(values_path(self.folder, self.part, step))

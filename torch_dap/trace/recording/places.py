@@ -4,13 +4,14 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ..engine.hits import Hit
-from ..engine.scope import Scope
-from ..engine.stacks import Author, Place, Stack
-from .writer import PartWriter, SiteKey
+from ...engine.hits import Hit
+from ...engine.scope import Scope
+from ...engine.stacks import Author, Place, Stack
+from ..sites import SiteKey
+from .writer import PartWriter
 
 if TYPE_CHECKING:
-    from ..engine.operation import Operation
+    from ...engine.operation import Operation
 
 
 class Places:

@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ..conditions import nearest
-from .errors import TraceError
-from .events import Event, RecordedTensor
+from ...conditions import nearest
+from ..errors import TraceError
+from ..events import Event, RecordedTensor
 from .selection import Selection
 
 Row = dict[str, Any]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor, UntypedStorage
 
-from .schema import Measures
+from ..schema import Measures
 
 Key = tuple[int, int]
 """A row of `tensors`: its event and slot."""

@@ -5,10 +5,10 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from .errors import TraceError
-from .events import Event, RecordedTensor, read_events
-from .part import Part
-from .sites import Site
+from ..errors import TraceError
+from ..events import Event, RecordedTensor, read_events
+from ..part import Part
+from ..sites import Site
 
 Steps = int | slice | str | None
 

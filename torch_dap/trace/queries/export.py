@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from .errors import TraceError
-from .events import Event, RecordedTensor
+from ..errors import TraceError
+from ..events import Event, RecordedTensor
 from .fields import FIELDS, is_missing
 from .selection import Selection
 

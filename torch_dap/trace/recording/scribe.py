@@ -8,18 +8,18 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from ..engine.core import Engine
-from ..engine.facts import ParameterFacts, operand_of
-from ..engine.hits import Hit, Operand
-from ..engine.op_table import tensors_in
-from ..engine.operation import Operation, Output
-from ..engine.scope import Scope
-from ..engine.stacks import Place
+from ...engine.core import Engine
+from ...engine.facts import ParameterFacts, operand_of
+from ...engine.hits import Hit, Operand
+from ...engine.op_table import tensors_in
+from ...engine.operation import Operation, Output
+from ...engine.scope import Scope
+from ...engine.stacks import Place
+from ..options import RecordOptions
+from ..schema import NEW_INF, NEW_NAN, PARAMETER, Measures
 from .keeper import Keeper
 from .measure import derived, measure
-from .options import RecordOptions
 from .places import Places
-from .schema import NEW_INF, NEW_NAN, PARAMETER, Measures
 from .storages import Key, Known, Memory, Storages
 from .writer import PartWriter
 
@@ -49,9 +49,16 @@ class Scribe:
         self._births: dict[tuple[int, int, str | None], tuple[int, str | None, dict[str, Key]]] = {}
         #: The rows of the last gradients or parameters, by `id`, until another operation runs.
         self._parameters: dict[int, Key] = {}
+        self._ahead: tuple[object, list[Measures | None]] = (None, [])
         self._names: dict[int, str] = {}
         self._harmed_lines: set[Place | None] = set()
         writer.describe(began=time.time(), torch=str(torch.__version__), scope=scope().settings.to_json())
+
+    def measure_ahead(self, operation: Operation) -> bool:
+        """Measure its outputs now, to be written by `operation`. True when all of them are finite."""
+        found = [measure(subject.t) if subject.has_values else None for subject in operation.subjects]
+        self._ahead = ((operation.state.ident, operation.step, operation.index), found)
+        return all(measures is not None and not any(measures[:3]) for measures in found)
 
     def operation(self, operation: Operation) -> None:
         started = self._now() - round(operation.seconds * 1e6)
@@ -65,8 +72,11 @@ class Scribe:
         tensors = _arguments(operation)
         inputs = self._inputs(operation, tensors)
         is_spoiled = False
+        ahead = self._ahead[1] if self._ahead[0] == (operation.state.ident, step, operation.index) else None
         for slot, output in enumerate(operation.outputs):
-            measures = self._output(operation, slot, output, inputs[0] if inputs else None)
+            measures = self._output(
+                operation, slot, output, inputs[0] if inputs else None, ahead[slot] if ahead else None
+            )
             is_spoiled = is_spoiled or (measures is not None and any(measures[:3]))
         self._writer.event(
             step,
@@ -98,7 +108,7 @@ class Scribe:
             memory, view = self._storages.find(facts.parameter)
             memory.names[view] = facts.param
             known = self._refer(facts.t, facts.step, -1)
-            self._add_row(0, facts.t, facts.param, known.measures)
+            self._add_row(0, facts.t, facts.param, _completed(known, facts.t))
             inputs = self._references([known])
             self._writer.event(facts.step, site, self._now(), inputs, amount=getattr(facts, kind))
             self._parameters[id(facts.t)] = (event, 0)
@@ -109,13 +119,14 @@ class Scribe:
         self._storages.epoch += 1
         self._last_index.clear()
         self._names.clear()
+        self._parameters.clear()
 
     def harm(self, hit: Hit) -> None:
         self._storages.epoch += 1
         event, inputs = self._writer.next_event, []
         if isinstance(hit.subject, Tensor):
             known = self._refer(hit.subject, hit.step, -1)
-            self._add_row(0, hit.subject, None, known.measures)
+            self._add_row(0, hit.subject, None, _completed(known, hit.subject))
             inputs.append(known)
         self._writer.event(hit.step, self._places.of_hit("harm", hit), self._now(), self._references(inputs))
         self._writer.hit(event, False, {**hit.to_json(), "received": hit.received})
@@ -170,7 +181,9 @@ class Scribe:
         memory.remember(view, known)
         return known
 
-    def _output(self, operation: Operation, slot: int, output: Output, source: Known | None) -> Measures | None:
+    def _output(
+        self, operation: Operation, slot: int, output: Output, source: Known | None, measures: Measures | None
+    ) -> Measures | None:
         tensor, event, is_view = output.tensor, self._writer.next_event, operation.is_view
         memory, view = self._storages.find(tensor)
         is_reordered = _COPIES.get(operation.name)
@@ -178,11 +191,11 @@ class Scribe:
         # `view(dtype)` keeps the bits and changes the values.
         if same and is_reordered is not None and operation.args[0].dtype is tensor.dtype:
             measures = derived(same, tensor, is_reordered and tensor.ndim > 1, is_view)
-        else:
-            measures = measure(tensor) if operation.subjects[slot].has_values else None
+        elif measures is None and operation.subjects[slot].has_values:
+            measures = measure(tensor)
         if operation.is_collective:
             memory.is_shared = True
-        if not is_view and (output.is_written or not memory.views):
+        if not is_view and (output.is_written or operation.is_collective or not memory.views):
             memory.written(event)
         # A view that is just like its base, as from `detach`, does not become the producer of the base.
         if view not in memory.views:
@@ -248,6 +261,11 @@ class Scribe:
 
     def _now(self) -> int:
         return round((time.perf_counter() - self._began) * 1e6)
+
+
+def _completed(known: Known, tensor: Tensor) -> Measures | None:
+    """With whatever was left out when an operation made it."""
+    return derived(known.measures, tensor, is_reordered=False, is_view=False) if known.measures else measure(tensor)
 
 
 def _has_changed(old: Measures, new: Measures) -> bool:

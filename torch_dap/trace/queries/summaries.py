@@ -5,11 +5,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from ..tensors.notation import BARS
-from .errors import TraceError
-from .events import Event, RecordedTensor
+from ...tensors.notation import BARS
+from ..errors import TraceError
+from ..events import Event, RecordedTensor
+from ..part import Part
 from .fields import Field, Row, is_missing
-from .part import Part
 
 GROUPINGS = ("path", "module", "op", "phase", "param", "place", "rank", "all")
 _SPARKLINE_WIDTH = 24

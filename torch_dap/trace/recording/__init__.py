@@ -1,0 +1,1 @@
+"""What runs inside the recorded program, behind `recorder.Recorder`."""
