@@ -321,12 +321,14 @@ def test_odd_tensors_and_threads_are_recorded(run, tmp_path):
         torch.nested.nested_tensor([torch.ones(2), torch.ones(3)]).relu()
         with torch.inference_mode():
             torch.ones(2, 2).t().reshape(-1)
-        torch.vmap(torch.sin)(torch.ones(2, 2))
+        torch.vmap(torch.sin)(torch.ones(2, 2)), torch.func.hessian(lambda v: (v**3).sum())(torch.ones(2))
+        torch.quantize_per_tensor(torch.ones(4, 4), 0.1, 0, torch.qint8).t().clone(), torch.eye(3).to_sparse_csr().t()
         thread = threading.Thread(target=lambda: torch.ones(2).tanh(), name="side")
         thread.start(), thread.join()
         """,
     )
-    assert run("--record", tmp_path / "t", "--record-values", "numel >= 0", program).returncode == 0
+    result = run("--record", tmp_path / "t", "--record-values", "numel >= 0", program)
+    assert (result.returncode, "torch-dap" in result.stderr) == (0, False), result.stderr
     trace = Trace(tmp_path / "t")
     assert trace.info()["processes"][0]["ended"] == "closed"
     assert next(trace.operations("**/tanh")).address == "0:2@side"

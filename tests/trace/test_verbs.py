@@ -1,8 +1,11 @@
 import csv
 import os
 import re
+import shlex
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import openpyxl
 import pytest
@@ -227,6 +230,19 @@ def test_a_wrong_question_is_refused_with_its_cause(recorded, ask, arguments, ca
     result = ask(arguments[0], recorded(), *arguments[1:])
     assert (result.returncode, result.stdout) == (2, "")
     assert cause in result.stderr
+
+
+def test_the_manuals_examples_run(recorded, ask, tmp_path, monkeypatch, capsys):
+    manual = (Path(__file__).parents[2] / "docs/traces.md").read_text(encoding="utf-8")
+    shutil.copytree(recorded("overflows"), tmp_path / "runs/a")
+    shutil.copytree(recorded(), tmp_path / "runs/b")
+    monkeypatch.chdir(tmp_path)
+    examples = re.findall(r"\| `(\w+ runs/a.*)` \|$", manual, re.MULTILINE)
+    results = [ask(*shlex.split(example)) for example in examples]
+    assert [(result.returncode in (0, 3), bool(result.stdout)) for result in results] == [(True, True)] * 9
+    (code,) = re.findall(r"^```python\n(.*?)^```", manual, re.DOTALL | re.MULTILINE)
+    exec(code, {})
+    assert "forward/exp inf tensor(" in capsys.readouterr().out
 
 
 def test_queries_do_not_import_torch(recorded):

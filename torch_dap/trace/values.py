@@ -26,7 +26,7 @@ _DTYPES = {
 
 
 def write_value(path: Path, values: Tensor) -> None:
-    """`values` is what `readable` returned. Written by hand, as the debuggee may lack safetensors and NumPy."""
+    """`values` is plain and has memory. Written by hand, as the debuggee may lack safetensors and NumPy."""
     host = values.cpu().resolve_conj().resolve_neg().contiguous()
     if host.is_complex():
         host = torch.view_as_real(host)

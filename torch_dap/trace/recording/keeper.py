@@ -6,10 +6,10 @@ from typing import Any
 from torch import Tensor
 
 from ...conditions import parse
-from ...tensors.values import readable
 from ..folder import value_path
 from ..schema import KEPT
 from ..values import write_value
+from .measure import values_of
 from .storages import Key
 from .writer import PartWriter
 
@@ -37,7 +37,7 @@ class Keeper:
 
     def keep(self, step: int, key: Key, tensor: Tensor) -> None:
         path = value_path(self._writer.folder, self._writer.part, step, *key)
-        values = None if path.exists() else readable(tensor)
+        values = None if path.exists() else values_of(tensor)
         if values is None:
             return
         if not self._writer.reserve(values.numel() * values.element_size() + _FILE_BYTES):

@@ -39,7 +39,7 @@ _scratch = threading.local()
 
 def measure(tensor: Tensor) -> Measures | None:
     """None for a tensor with no values, such as a meta tensor, or with too many to read."""
-    values = _values_of(tensor)
+    values = values_of(tensor)
     if values is None or (_is_vast(values) and _is_vast(without_repeats(values))):
         return None
     count = values.numel()
@@ -55,7 +55,7 @@ def derived(known: Measures, tensor: Tensor, is_reordered: bool, is_view: bool) 
         return known
     if is_view and not tensor.is_nested and tensor.numel() > _LARGE_VIEW:
         return known._replace(fingerprint=math.nan)
-    values = _values_of(tensor)
+    values = values_of(tensor)
     is_finite = not (known.nan_count or known.posinf_count or known.neginf_count) and known.norm < _LARGEST
     if (
         values is None
@@ -69,18 +69,18 @@ def derived(known: Measures, tensor: Tensor, is_reordered: bool, is_view: bool) 
     return known._replace(fingerprint=sum(sum_and_fingerprint(chunk, offset)[1] for offset, chunk in chunks))
 
 
-def _values_of(tensor: Tensor) -> Tensor | None:
-    """`readable`, with a short cut for the commonest kind of tensor."""
+def values_of(tensor: Tensor) -> Tensor | None:
+    """`readable`, with a short cut for the commonest kind of tensor. The result always has memory behind it."""
     if type(tensor) in _PLAIN_TYPES and tensor.dtype is torch.float32 and not (tensor.is_meta or tensor.is_nested):
         try:
-            if (
-                tensor.is_contiguous()
-                and 4 * tensor.storage_offset() + tensor.nbytes <= tensor.untyped_storage().nbytes()
-            ):
+            end = 4 * tensor.storage_offset() + tensor.nbytes
+            if tensor.is_contiguous() and tensor.data_ptr() and end <= tensor.untyped_storage().nbytes():
                 return tensor.detach() if tensor.requires_grad else tensor
-        except (RuntimeError, NotImplementedError):  # Sparse and transformed tensors have no storage of their own.
+        except RuntimeError:  # Sparse and transformed tensors have no storage.
             pass
-    return readable(tensor)
+    values = readable(tensor)
+    # Forward-mode autograd stands for zeros with tensors that have no memory.
+    return values if values is None or values.data_ptr() else values.clone()
 
 
 def _is_vast(values: Tensor) -> bool:

@@ -37,7 +37,7 @@ _BIRTHS_REMEMBERED = 4096
 
 class Scribe:
     def __init__(self, engine: Engine, writer: PartWriter, options: RecordOptions, scope: Callable[[], Scope]) -> None:
-        self._writer, self._scope = writer, scope
+        self._writer, self._scope, self._notice = writer, scope, engine.notice
         self._places = Places(writer, scope)
         self._keeper = Keeper(writer, options.values, engine.notice)
         self._storages = Storages()
@@ -56,7 +56,7 @@ class Scribe:
 
     def measure_ahead(self, operation: Operation) -> bool:
         """Measure its outputs now, to be written by `operation`. True when all of them are finite."""
-        found = [measure(subject.t) if subject.has_values else None for subject in operation.subjects]
+        found = [self._measure(subject.t) if subject.has_values else None for subject in operation.subjects]
         self._ahead = ((operation.state.ident, operation.step, operation.index), found)
         return all(measures is not None and not any(measures[:3]) for measures in found)
 
@@ -108,7 +108,7 @@ class Scribe:
             memory, view = self._storages.find(facts.parameter)
             memory.names[view] = facts.param
             known = self._refer(facts.t, facts.step, -1)
-            self._add_row(0, facts.t, facts.param, _completed(known, facts.t))
+            self._add_row(0, facts.t, facts.param, self._completed(known, facts.t))
             inputs = self._references([known])
             self._writer.event(facts.step, site, self._now(), inputs, amount=getattr(facts, kind))
             self._parameters[id(facts.t)] = (event, 0)
@@ -126,7 +126,7 @@ class Scribe:
         event, inputs = self._writer.next_event, []
         if isinstance(hit.subject, Tensor):
             known = self._refer(hit.subject, hit.step, -1)
-            self._add_row(0, hit.subject, None, _completed(known, hit.subject))
+            self._add_row(0, hit.subject, None, self._completed(known, hit.subject))
             inputs.append(known)
         self._writer.event(hit.step, self._places.of_hit("harm", hit), self._now(), self._references(inputs))
         self._writer.hit(event, False, {**hit.to_json(), "received": hit.received})
@@ -166,7 +166,7 @@ class Scribe:
         if known is not None and known.epoch == epoch and not memory.is_shared:
             measures = known.measures
         elif can_measure:
-            measures = measure(tensor)
+            measures = self._measure(tensor)
             if known is not None and known.measures and measures and _has_changed(known.measures, measures):
                 known = producer = None  # Something that we did not see has written it.
         else:
@@ -192,7 +192,7 @@ class Scribe:
         if same and is_reordered is not None and operation.args[0].dtype is tensor.dtype:
             measures = derived(same, tensor, is_reordered and tensor.ndim > 1, is_view)
         elif measures is None and operation.subjects[slot].has_values:
-            measures = measure(tensor)
+            measures = self._measure(tensor)
         if operation.is_collective:
             memory.is_shared = True
         if not is_view and (output.is_written or operation.is_collective or not memory.views):
@@ -202,6 +202,19 @@ class Scribe:
             memory.remember(view, Known((event, slot), operation.step, event, measures, self._storages.epoch))
         self._add_row(slot, tensor, _name(tensor, memory, view), measures)
         return measures
+
+    def _measure(self, tensor: Tensor) -> Measures | None:
+        try:
+            return measure(tensor)
+        except RuntimeError as error:  # One tensor that torch cannot reduce, or has no memory to, is no reason to stop.
+            self._notice(f"some tensors are recorded without statistics: {str(error).partition(chr(10))[0]}", "measure")
+            return None
+
+    def _completed(self, known: Known, tensor: Tensor) -> Measures | None:
+        """With whatever was left out when an operation made it."""
+        if known.measures is None:
+            return self._measure(tensor)
+        return derived(known.measures, tensor, is_reordered=False, is_view=False)
 
     def _add_row(
         self, slot: int, tensor: Tensor, param: str | None, measures: Measures | None, producer: int | None = None
@@ -241,7 +254,7 @@ class Scribe:
                 self._keeper.keep(hit.step, key, tensor)
         if unrecorded:
             for slot, tensor in enumerate(unrecorded):
-                self._add_row(slot, tensor, None, measure(tensor))
+                self._add_row(slot, tensor, None, self._measure(tensor))
             event = self._writer.event(hit.step, self._places.of_hit("hit", hit), self._now())
             for slot, tensor in enumerate(unrecorded):
                 self._keeper.keep(hit.step, (event, slot), tensor)
@@ -261,11 +274,6 @@ class Scribe:
 
     def _now(self) -> int:
         return round((time.perf_counter() - self._began) * 1e6)
-
-
-def _completed(known: Known, tensor: Tensor) -> Measures | None:
-    """With whatever was left out when an operation made it."""
-    return derived(known.measures, tensor, is_reordered=False, is_view=False) if known.measures else measure(tensor)
 
 
 def _has_changed(old: Measures, new: Measures) -> bool:
