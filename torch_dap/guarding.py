@@ -76,17 +76,20 @@ class guard:
         self._record = record
         self._entries: dict[int, list[tuple[list[Any], Any]]] = {}
         self._has_run = False
+        self._raised: Hit | None = None
+        caller = sys._getframe(1)
+        self._made_at = (caller.f_code, caller.f_lasti)
 
     def __enter__(self) -> None:
         engine = _engine()
         begins = engine.is_idle
-        if begins and not (self._has_run or engine.clock.was_told):
-            engine.clock.reset()
+        if begins:
+            engine.clock.resume(self._made_at, is_same_guard=self._has_run)
         self._has_run = True
         scope = _module("engine.scope").Scope(self._settings, self._frames)
         triggers = [
             _module("engine.triggers").Trigger(
-                _condition(condition), _on_hit, scope=scope, thread=threading.get_ident(), and_new_threads=True
+                _condition(condition), self._on_hit, scope=scope, thread=threading.get_ident(), is_guard=True
             )
             for condition in self._conditions
         ]
@@ -104,18 +107,20 @@ class guard:
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         engine = _engine()
         triggers, recorder = self._entries[threading.get_ident()].pop()
-        hit = None
+        raised, self._raised = self._raised, None
+        # TorchScript replaces whatever is raised inside it.
+        hit = raised if isinstance(error, RuntimeError) and "TorchScript" in str(error) else None
         try:
             if error is None and triggers:
                 engine.report_unmatched(triggers, triggers[0].scope)
             if isinstance(error, Exception) and not isinstance(error, TensorBreak) and engine.on_guard_hit is None:
-                hit = engine.harm_of_uncaught(error)
+                hit = hit or engine.harm_of_uncaught(error)
         finally:
             engine.remove(*triggers)
             if recorder is not None:
                 engine.remove_observer(recorder)
             engine.sync_thread()
-            engine.clock.was_told = False
+            engine.clock.pause(ended_well=error is None)
         if hit is not None and hit.triggers[0] in triggers:
             raise TensorBreak(hit) from error
 
@@ -130,12 +135,12 @@ class guard:
 
         return cast("_Function", guarded)
 
-
-def _on_hit(hit: Hit) -> None:
-    stop_in_editor = _engine().on_guard_hit
-    if stop_in_editor is None:
-        raise TensorBreak(hit)
-    stop_in_editor(hit)
+    def _on_hit(self, hit: Hit) -> None:
+        stop_in_editor = _engine().on_guard_hit
+        if stop_in_editor is None:
+            self._raised = hit
+            raise TensorBreak(hit)
+        stop_in_editor(hit)
 
 
 def _condition(written: str | Callable[[Any], object]) -> Any:

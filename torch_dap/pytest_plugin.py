@@ -33,7 +33,9 @@ class _GuardEachTest:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self) -> Generator[None, object, object]:
+        from .engine.core import get_engine
         from .guarding import guard
 
+        get_engine().clock.reset()
         with guard(*self._conditions):
             return (yield)

@@ -87,6 +87,23 @@ def test_except_exception_cannot_swallow_the_stop_and_finally_still_runs(tmp_pat
     assert "\x1b[" not in result.stderr
 
 
+@pytest.mark.parametrize(("decorator", "caught"), [("@torch.jit.script", "Exception"), ("", "BaseException")])
+def test_a_stop_that_is_dropped_comes_again(tmp_path, decorator, caught):
+    body = f"""
+        {decorator}
+        def work(x):
+            return x.log().argmax()
+        for _ in range(2):
+            try:
+                work(-torch.ones(2))
+            except {caught}:
+                pass
+        print("went on")
+        """
+    result = run(tmp_path, write(tmp_path, body))
+    assert (result.status, result.stdout, len(result.hits)) == (3, "", 1), result.stderr
+
+
 def test_keep_going_reports_every_hit_and_finishes(tmp_path):
     path = write(tmp_path, TRAINING)
     result = run(tmp_path, "--keep-going", "--break-on", "harm", "--break-on", "new_nan", path)

@@ -71,6 +71,73 @@ FAULTS = {
         logs[~data.isnan()].mean().item()  # HARM
         """,
     ),
+    "a NaN that gets past the mask for an earlier one": (
+        "square root",
+        """
+        count = torch.tensor([0.0, 2.0])
+        mean = torch.tensor([0.0, -2.0]) / count
+        root = mean.sqrt()  # ORIGIN
+        root[count > 0].sum().item()  # HARM
+        """,
+    ),
+    "the first of two that both arrive": (
+        "also",
+        """
+        logs = torch.tensor([-1.0, 0.5]).log()  # ORIGIN
+        logs.sqrt().sum().item()  # HARM
+        """,
+    ),
+    "a NaN beside one that is ignored": (
+        "square root",
+        """
+        mean = torch.tensor([0.0, -2.0]) / torch.tensor([0.0, 2.0])  # torch-dap: ignore
+        root = mean.sqrt()  # ORIGIN
+        root.sum().item()  # HARM
+        """,
+    ),
+    "the piece of a stack that was used": (
+        "square root",
+        """
+        unused = torch.tensor([-1.0]).log()
+        used = torch.tensor([-1.0]).sqrt()  # ORIGIN
+        torch.stack([unused, used], dim=1)[:, 1].item()  # HARM
+        """,
+    ),
+    "a negative determinant": (
+        "logdet",
+        """
+        volume = torch.logdet(-torch.eye(3))  # ORIGIN
+        (1 - volume).item()  # HARM
+        """,
+    ),
+    "an update through data": (
+        "reached weight in an update",
+        """
+        model = nn.Linear(2, 1, bias=False)
+        model(torch.zeros(2)).backward()
+        direction = model.weight.grad / model.weight.grad.norm()  # ORIGIN
+        model.weight.data -= direction  # HARM
+        """,
+    ),
+    "an optimizer's hook": (
+        "division by zero",
+        """
+        weight = nn.Parameter(torch.ones(2))
+        optimizer = torch.optim.SGD([weight], 0.1)
+        optimizer.register_step_pre_hook(lambda *_: [weight.grad.div_(weight.grad.norm()), None][1])  # ORIGIN
+        for size in (1, 1, 1, 0):
+            weight.grad = torch.ones(2) * size
+            optimizer.step()  # HARM
+        """,
+    ),
+    "a gradient taken by torch.func": (
+        "in the backward of sqrt",
+        """
+        def inner(x):
+            return x.sqrt().sum()  # ORIGIN
+        torch.func.grad(inner)(torch.zeros(2, requires_grad=True)).tolist()  # HARM
+        """,
+    ),
     "a deep copy": (
         "0/0",
         """
@@ -475,3 +542,11 @@ def test_the_origin_keeps_its_operands_though_they_have_changed_since(tmp_path):
     (hit,) = hits_of(path)
     assert hit.origin.inputs[0].value.tolist() == [1.0, -2.0]
     assert (hit.nan_count, hit.first_indices) == (1, ((1,),))
+
+
+def test_an_assertion_on_a_number_that_was_read_is_harm(tmp_path):
+    path = write(tmp_path, "x = torch.zeros(()).log()  # ORIGIN\nassert math.isfinite(x.item())\n")
+    with watching("harm"):
+        with pytest.raises(AssertionError) as raised:
+            execute(path)
+        assert [get_engine().harm_of_uncaught(raised.value).origin.line] == marked(path)

@@ -82,6 +82,22 @@ def test_a_decorated_step_keeps_counting_from_call_to_call():
         train()
 
 
+def test_a_guard_in_the_body_of_a_loop_keeps_counting():
+    optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))], 0.1)
+    with pytest.raises(TensorBreak, match="step 2"):
+        for _ in range(3):
+            with guard("new_nan", steps="2:"):
+                make_nan()
+                optimizer.step()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_torchscript_does_not_disguise_the_exception():
+    scripted = torch.jit.script(make_nan)
+    with pytest.raises(TensorBreak, match="log of a negative"), guard("new_nan"):
+        scripted()
+
+
 def test_a_condition_may_be_a_function_of_a_tensor():
     with guard(lambda t: t.max() > 10):
         torch.ones(2) * 5

@@ -18,6 +18,16 @@ HEALTHY = {
         print(r.nanmean(), r.nansum(), r.nanmedian(), r.nanquantile(0.5), torch.fmax(r, torch.zeros(3)))
         """,
     "closeness": "r = torch.tensor([-1.0, 1.0]).log(); assert torch.allclose(r, r, equal_nan=True)",
+    "a deep copy that is then cleaned": "copy.deepcopy(torch.zeros(2) / 0).nan_to_num().tolist()",
+    "a mean in NumPy that leaves them out": "np.nanmean((torch.tensor([0.0, 1.0]) / torch.tensor([0.0, 1.0])).numpy())",
+    "a comparison beside a test": "depth = torch.zeros(2) / 0; print((depth > 0) & torch.isfinite(depth))",
+    "a singular matrix that the program expects": """
+        try:
+            torch.linalg.inv(torch.zeros(2, 2))
+        except torch.linalg.LinAlgError:
+            pass
+        """,
+    "a determinant that is positive": "torch.logdet(torch.eye(3)).item()",
     "a clamped log": "torch.zeros(2).log().clamp(min=-100).tolist()",
     "a log-likelihood of zero": "torch.zeros(()).log().item()",
     "an Inf that collapses": "(1 / (1 + torch.tensor([1000.0]).exp())).tolist()",

@@ -73,7 +73,13 @@ def test_a_nan_from_before_the_steps_is_not_blamed_on_them(tmp_path):
         (old * 2).tolist()
         """
     (hit,) = hits_of(write(tmp_path, body), "harm", "new_nan", steps="1:")
-    assert hit.origin is None and "outside the scope" in hit.message
+    assert hit.origin is None and "outside the scope" in hit.message and hit.rerun_steps == "0:2"
+
+
+def test_a_substring_does_not_match_where_torch_is_installed(tmp_path):
+    path = write(tmp_path, MODEL + "Model()(torch.ones(2)).backward()")
+    assert len(hits_of(path, "new_inf", exclude=["lib"])) == 1
+    assert hits_of(path, "new_inf", exclude=["site-packages/torch/nn"]) == []
 
 
 @pytest.mark.parametrize(("modules", "found"), [("encoder", True), ("encoder.*", True), ("head", False)])

@@ -120,6 +120,13 @@ PROGRAMS = {
         finally:
             torch.__future__.set_swap_module_params_on_conversion(False)
         """,
+    "the versions that autograd checks": """
+        weights = [nn.Parameter(torch.ones(2)) for _ in range(3)]
+        for weight, options in zip(weights, [{}, {"foreach": True}, {"fused": True}]):
+            weight.sum().backward()
+            torch.optim.Adam([weight], **options).step()
+        result = torch.tensor([weight._version for weight in weights])
+        """,
     "complex linear algebra": """
         a = torch.randn(3, 2, dtype=torch.complex64)
         result = torch.cat([torch.linalg.pinv(a), torch.linalg.lstsq(a, a @ a.mH, driver="gelsd").solution])

@@ -63,7 +63,7 @@ class Seen:
             condition and parse(condition),
             self.hits.append,
             thread=threading.get_ident(),
-            and_new_threads=True,
+            is_guard=get_engine().check == "op",
             **options,
         )
 

@@ -75,6 +75,8 @@ def matches(op: str | None, name: str) -> bool:
 
 def warning(name: str) -> str | None:
     """What the user should know about naming this operation, if anything."""
+    if name == "detach":
+        return "'detach' never matches: PyTorch adds and drops it as it pleases, so it is not counted as an operation"
     if name in PARTS:
         parts = ", ".join(PARTS[name])
         return f"PyTorch decomposes '{name}', so it matches its parts ({parts}), whichever call runs them"

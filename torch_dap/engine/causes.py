@@ -133,6 +133,7 @@ _TENSOR_RULES: dict[str, Callable[[dict[str, Any], tuple[int, ...]], str | None]
     **dict.fromkeys(("mean", "mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy"), _mean),
     **dict.fromkeys(("binary_cross_entropy_with_logits", "median"), _mean),
     **dict.fromkeys(("nll_loss_forward", "nll_loss2d_forward", "nll_loss_nd", "cross_entropy_loss"), _class_loss),
+    "weight_norm_interface": lambda operands, _: None if Statistics(operands["v"]).nonfinite else "0/0: a norm is zero",
     "ctc_loss": lambda *_: "no alignment exists: a target is too long for its input, or needs an impossible label",
 }
 
@@ -170,8 +171,12 @@ def explain(operation: Operation, output: Output, kind: int, fresh: Tensor | Non
     reason = _reason(name, operands, elements, index)
     if reason is not None:
         text = f"{reason}{call}{place}" + (f",{share}" if count > 1 else "")
-    elif kind == NAN and _holds_nan(operation, operands):
-        text = f"{name} did arithmetic on a NaN that was a placeholder or uninitialised memory{share}{first}"
+    elif kind == NAN and any(isinstance(value, float) and math.isnan(value) for value in operands.values()):
+        text = f"{name} was given a Python number that is NaN{call}"
+    elif kind == NAN and (held := _held_by(operation, operands, "nan")):
+        text = f"{name} did arithmetic on a placeholder NaN, or uninitialised memory, in its {held}{first}"
+    elif kind == NAN and (held := _held_by(operation, operands, "inf")):
+        text = f"{name} turned an Inf in its {held} into a NaN{share}{first}"
     elif kind != NAN and name in _ONLY_OVERFLOWS and not any(x is UNKNOWN for x in elements[: name == "pow"]):
         text = f"{name} overflowed {str(output.tensor.dtype).removeprefix('torch.')}{share}{first}"
     else:
@@ -201,7 +206,7 @@ def _in_backward(operation: Operation, text: str, is_singular: bool) -> str:
     if forward is None:
         return text
     note = _BACKWARD_NOTES.get(forward) if is_singular else None
-    return f"in the backward of {forward}, {text}" + (f" ({note}, even where its result is masked)" if note else "")
+    return f"in the backward of {forward}, {text}" + (f" ({note})" if note else "")
 
 
 def _elements(operation: Operation, output: Output, operands: dict[str, Any], index: tuple[int, ...]) -> list[float]:
@@ -222,9 +227,9 @@ def _elements(operation: Operation, output: Output, operands: dict[str, Any], in
     return elements
 
 
-def _holds_nan(operation: Operation, operands: dict[str, Any]) -> bool:
-    return any(
-        (isinstance(value, float) and math.isnan(value))
-        or (isinstance(value, Tensor) and not operation.overwrote(value) and Statistics(value).nan)
-        for value in operands.values()
-    )
+def _held_by(operation: Operation, operands: dict[str, Any], word: str) -> str | None:
+    """The name of the first operand that holds a `nan`, or an `inf`."""
+    for name, value in operands.items():
+        if isinstance(value, Tensor) and not operation.overwrote(value) and getattr(Statistics(value), word):
+            return "input" if name == "self" else name
+    return None

@@ -6,17 +6,25 @@ from collections.abc import Callable
 
 class Clock:
     def __init__(self, on_step_ended: Callable[[int], None]) -> None:
-        self.step = 0
         self._on_step_ended = on_step_ended
+        self._paused_at: object = None
+        self._was_told_since_pause = False
+        self.reset()
+
+    def reset(self) -> None:
+        self.step = 0
         self._leader: Callable[[], object] = lambda: None
         self._is_manual = False
-        #: Whether `torch_dap.step()` has been called since a front end last cleared this.
-        self.was_told = False
+        #: The count was carried over from an earlier guard, on a guess that this is the same loop.
+        self._is_borrowed = False
 
     def optimizer_stepped(self, optimizer: object) -> None:
         """Only the first optimizer to step counts. If it is dropped, as between folds, the next one takes over."""
         if self._is_manual:
             return
+        if self._is_borrowed and self._leader() is not optimizer:
+            self.reset()
+        self._is_borrowed = False
         if self._leader() is None:
             self._leader = weakref.ref(optimizer)
         if self._leader() is optimizer:
@@ -28,14 +36,23 @@ class Clock:
     def told(self) -> None:
         """From the first call on, the step is the number of calls, whatever an optimizer had counted before."""
         following = self.step + 1 if self._is_manual else 1
-        self._is_manual = self.was_told = True
+        self._is_manual = self._was_told_since_pause = True
         if following != self.step:
             self._move_to(following)
 
-    def reset(self) -> None:
-        self.step = 0
-        self._leader = lambda: None
-        self._is_manual = False
+    def resume(self, place: object, is_same_guard: bool) -> None:
+        """An outermost guard begins at this place. It counts from 0, unless it is the body of a training loop."""
+        if not (is_same_guard or self._was_told_since_pause):
+            if place == self._paused_at and (self._leader() is not None or self._is_manual):
+                self._is_borrowed = True
+            else:
+                self.reset()
+        self._paused_at = place
+
+    def pause(self, ended_well: bool) -> None:
+        self._was_told_since_pause = False
+        if not ended_well:
+            self._paused_at = None
 
     def _move_to(self, step: int) -> None:
         ended, self.step = self.step, step

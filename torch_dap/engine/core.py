@@ -84,7 +84,7 @@ class Engine:
         """Undoes `start`, and removes every observer and trigger but those of running guards."""
         self._started = False
         self.close_observers()
-        self.remove(*(trigger for trigger in self.triggers if not trigger.and_new_threads))
+        self.remove(*(trigger for trigger in self.triggers if not trigger.is_guard))
 
     def finish(self) -> None:
         """The program has ended."""
@@ -205,7 +205,7 @@ class Engine:
         )
 
     def _vet(self, trigger: Trigger) -> None:
-        if self.check == "step" and trigger.event in ("operation", "write"):
+        if self.check == "step" and not trigger.is_guard and trigger.event in ("operation", "write"):
             raise ConditionError(
                 "check 'step' sees no operations, so it takes only harm, grad_norm and change; use check 'op'",
                 1,

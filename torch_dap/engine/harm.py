@@ -74,7 +74,8 @@ class Harm:
         elif _is_test(operation):
             return self._of_test(operation)
         elif info.decides or (info.is_cast and _casts_to_whole_numbers(operation)):
-            what = f"decided the result of {operation.name}" if info.decides else "was cast to an integer or a bool"
+            verb = "was compared by" if operation.name in policy.COMPARES else "decided the result of"
+            what = f"{verb} {operation.name}" if info.decides else "was cast to an integer or a bool"
             for name, value in operation.arguments.items():
                 for tensor in tensors_in(None if name in info.unread else value):
                     found = _worst(self._ledger.trails_of(tensor), policy.harms_a_decision)
@@ -83,10 +84,14 @@ class Harm:
         return None
 
     def of_read(self, tensor: Tensor, how: str, operation: Operation | None = None) -> Injury | None:
-        found = _worst(self._ledger.trails_of(tensor), policy.harms_when_read)
-        if found is None:
+        trails = self._ledger.trails_of(tensor)
+        place = EVERYWHERE.blame(self._runtime.stack_here()) if trails else None
+        if place is not None and source.tests_finiteness(place) and (tested := _worst(trails, _always)):
+            state = operation.state if operation else self._runtime.threads.current()
+            state.last_tested = (*tested, state.count)
+        found = _worst(trails, policy.harms_when_read)
+        if found is None or (place is not None and how == "numpy" and policy.is_read_for_a_guard(place)):
             return None
-        place = EVERYWHERE.blame(self._runtime.stack_here())
         if place is not None and tensor.numel() == 1 and source.tests_and_skips(place):
             return self._of_skip(*found, tensor, operation)
         return Injury(*found, f"was read by {how}", tensor, operation=operation)
@@ -96,15 +101,12 @@ class Harm:
         found = _worst(trails, policy.harms_when_read)
         if found is None or operation.phase == "optimizer":
             return None
-        if isinstance(output.tensor, Parameter) and operation.info.role is Role.ARITHMETIC:
-            name = self._name_of(output.tensor)
-            return Injury(
-                *found, f"reached {name or 'a parameter'} in an update", output.tensor, "value", name, operation
-            )
-        if operation.module is not None and (operation.info.updates_statistics or not output.new):
-            name = self._runtime.modules.names_by_id().get(id(output.tensor))
-            if name is not None and not isinstance(output.tensor, Parameter):
-                return Injury(*found, f"reached the buffer {name}", output.tensor, operation=operation)
+        name, member = self._runtime.modules.member_in(output.tensor)
+        if isinstance(member, Parameter) and (member.grad is not None or not output.new):
+            name = name or self._name_of(member)
+            return Injury(*found, f"reached {name or 'a parameter'} in an update", member, "value", name, operation)
+        if name and not isinstance(member, Parameter) and (operation.info.updates_statistics or not output.new):
+            return Injury(*found, f"reached the buffer {name}", member, operation=operation)
         return None
 
     def of_failure(self, operation: Operation, error: BaseException) -> Injury | None:
@@ -115,7 +117,7 @@ class Harm:
             if isinstance(value, Tensor) and (found := _worst(self._ledger.trails_of(value), _always)):
                 return Injury(*found, what, value, operation=operation)
         # Linear algebra computes first and raises in a second operation, which sees only a status.
-        recent = operation.state.last_tested if operation.name == "assert_async" else operation.state.last_produced
+        recent = operation.state.last_tested if operation.name == "assert_async" else operation.state.last_passed_on
         if recent and operation.name in ("assert_async", "linalg_check_errors") and operation.index - recent[2] <= 8:
             return Injury(recent[0], recent[1], what, operation=operation)
         return None

@@ -101,8 +101,10 @@ class HarmHits:
         what = f"{reports.kind_name(injury.kind)} {injury.what}"
         hit = self._runtime.delivery.hit(condition, what, details, scope.blame(stack), origin, injury.tensor)
         hit.received, hit.param = is_received, injury.param
-        if self._engine.check == "step":
+        if trail is None and self._engine.check == "step":
             hit.rerun_steps = f"{step}:{step + 1}"
+        elif trail is not None and trail.birth.is_unseen and scope.settings.steps:
+            hit.rerun_steps = f"0:{step + 1}"
         if injury.operation is not None:
             hit.inputs, hit.outputs = injury.operation.live_operands()
         elif injury.tensor is not None:

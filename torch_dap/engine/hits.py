@@ -59,7 +59,7 @@ class Hit:
     inf_count: int = 0
     first_indices: tuple[tuple[int, ...], ...] = ()
 
-    #: Under `check: "step"`, the `steps` setting with which a rerun finds the line.
+    #: Where too little was watched, the `steps` setting with which a rerun finds the line.
     rerun_steps: str | None = field(default=None, repr=False)
     #: The value was made by another rank, which will have more to say.
     received: bool = field(default=False, repr=False)

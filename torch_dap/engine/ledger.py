@@ -7,7 +7,7 @@ from torch import Tensor, UntypedStorage
 
 from . import policy
 from .regions import Region
-from .scans import kinds_of, memory_of
+from .scans import can_be_nonfinite, kinds_of, memory_of
 from .trails import KINDS, Trail, Trails
 
 _MAX_PARTS = 8
@@ -38,7 +38,7 @@ class Ledger:
     def trails_of(self, tensor: Tensor) -> Trails:
         """Of the values that the tensor holds now, as far as they are known."""
         memory, entry = self._find(tensor)
-        if memory is None or entry is None:
+        if memory is None or entry is None or not can_be_nonfinite(tensor):
             return {}
         region = Region.of(memory)
         if entry.is_exact and region.fills(memory.untyped_storage().nbytes()):

@@ -9,7 +9,9 @@ from torch import Tensor, UntypedStorage
 from torch.nn import Module, Parameter
 
 from ..tensors.torch_internals import MODULE_CALL
+from ..tensors.values import gradient_of
 from .clock import Clock
+from .regions import share_elements
 from .scans import memory_of
 
 _MAX_ROOTS = 64
@@ -98,6 +100,15 @@ class ModuleNames:
                 for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
                     yield f"{path}.{name}".lstrip("."), module, name, tensor
 
+    def member_in(self, tensor: Tensor) -> tuple[str | None, Tensor]:
+        """The parameter or buffer whose elements the tensor reaches, as `.data` does. Failing that, the tensor."""
+        memory = memory_of(tensor)
+        for name, _, _, member in self.members():
+            other = memory_of(member)
+            if memory is not None and other is not None and share_elements(memory, other):
+                return name, member
+        return None, tensor
+
     def names_by_id(self, wanted: Sequence[Tensor] = ()) -> dict[int, str]:
         """Where a wanted parameter belongs to no module that was seen to run, looks through all modules."""
         names: dict[int, str] = {}
@@ -107,16 +118,22 @@ class ModuleNames:
         storages = [memory.untyped_storage() for memory in unknown if memory is not None]
         if any(storage not in self._searched_for for storage in storages):
             self._searched_for.update(storages)
-            self.search()
+            self.search(wanted)
             return self.names_by_id()
         return names
 
-    def search(self) -> None:
-        """Takes every module that has parameters and no parent as outermost. Costs a pass over all objects."""
+    def search(self, wanted: Sequence[object] | None = None) -> None:
+        """Takes as outermost each module with no parent that holds a wanted module, member or gradient, or any at all.
+
+        Costs a pass over all objects.
+        """
         modules = [thing for thing in gc.get_objects() if issubclass(type(thing), Module) and "training" in vars(thing)]
         children = {id(child) for module in modules for child in module.children()}
-        for module in modules:
-            if id(module) not in children and next(module.parameters(), None) is not None:
+        ids = set(map(id, wanted or ()))
+        for module in (module for module in modules if id(module) not in children):
+            parameters = list(module.parameters())
+            held = (*module.modules(), *parameters, *module.buffers(), *(gradient_of(each) for each in parameters))
+            if parameters if wanted is None else ids.intersection(map(id, held)):
                 self._tree(module)
 
     def _caller(self, method: FrameType, callee: Module) -> Module:

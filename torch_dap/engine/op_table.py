@@ -36,8 +36,6 @@ class OpInfo:
         qualified = function.name() if schema is None else schema.name
         library = qualified.rpartition("::")[0]
         self.name = name = canonical(qualified)
-        if library not in ("aten", *_BOOKKEEPING) or name.startswith("linalg_"):
-            self.call = partial(_with_lazy_values, self.call)
         self.overload = str(function)
         arguments = schema.arguments if schema else []
         tags = function.tags if schema else []
@@ -62,6 +60,12 @@ class OpInfo:
         self.is_cast = name in policy.CASTS
         along_a_dimension = name in policy.DECIDES_ALONG_A_DIMENSION and "dim" in self.argument_names
         self.decides = name in policy.DECIDES or along_a_dimension
+
+        # These kernels call other operations, which a plain mode leaves running in a cut-down dispatcher.
+        if self.is_paired and written:  # Autograd would miss that a saved tensor was overwritten.
+            self.call = partial(_call_within, internals.with_version_counting, self.call)
+        elif library not in ("aten", *_BOOKKEEPING) or name.startswith("linalg_"):  # Complex `pinv` would be wrong.
+            self.call = partial(_call_within, internals.with_lazy_values, self.call)
 
         # For the hot path.
         self.looks_at_operands = role not in (Role.VIEW, Role.ALLOCATE)
@@ -105,9 +109,8 @@ def positioned(value: Any) -> list[tuple[int | None, Tensor]]:
     return [(None, value)] if isinstance(value, Tensor) else list(enumerate(tensors_in(value)))
 
 
-def _with_lazy_values(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """These kernels call other operations. Under a plain mode, `pinv` and `lstsq` get complex results wrong."""
-    with internals.with_lazy_values():
+def _call_within(context: Callable[[], Any], call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with context():
         return call(*args, **kwargs)
 
 

@@ -110,6 +110,10 @@ class Operation:
         return self._forward and self._forward[1]
 
     @property
+    def title(self) -> str:
+        return f"the backward of {self.forward_op}" if self.forward_op else self.name
+
+    @property
     def site(self) -> Site:
         """In backward, that of the forward operation."""
         return self._forward[0] if self._forward else self.live_site

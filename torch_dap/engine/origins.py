@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..tensors.statistics import Statistics
 from . import causes, policy
 from .facts import operand_of
 from .keepsakes import Keepsakes
@@ -87,10 +88,21 @@ class Origins:
         for output, trails in zip(outputs, traced, strict=True):
             if trails or output.is_written:
                 self._ledger.record(output.tensor, trails, overwrites=not operation.info.writes_some)
+        if any(held) and operation.name in ("cat", "stack"):
+            self._record_pieces(operation)
         if any(held):
             self.activity += 1
             self.suspicious_activity += any(kinds & ~NEGATIVE_INF for kinds in held)
         return [(output, trails) for output, trails in zip(outputs, traced, strict=True) if trails]
+
+    def _record_pieces(self, operation: Operation) -> None:
+        """So that a slice of the result is blamed on the piece that it came from."""
+        pieces = [(piece, self._ledger.trails_of(piece)) for piece in operation.args[0] if piece.numel()]
+        result, dim = operation.result, operation.arguments.get("dim", 0)
+        if len({trail.birth for _, trails in pieces for trail in trails.values()}) > 1 and memory_of(result) is result:
+            sizes = [1 if operation.name == "stack" else piece.shape[dim] for piece, _ in pieces]
+            for part, (_, trails) in zip(result.split(sizes, dim), pieces, strict=True):
+                self._ledger.record(part, trails)
 
     def _copies_unread_memory(self, operation: Operation, outputs: list[Output]) -> bool:
         if operation.name == "copy" and operation.args[0].dtype is torch.uint8:
@@ -157,7 +169,8 @@ class Origins:
                 [trail for _, trail in infs] if is_arithmetic or not same_sign else same_sign
             )
             # A mask's -Inf is no excuse for a +Inf somewhere else.
-            fresh = _fresh(operation, output, INF) if inherited and not same_sign else None
+            is_doubtful = inherited and (not same_sign or policy.is_excused(inherited.birth))
+            fresh = _fresh(operation, output, INF) if is_doubtful else None
             if inherited is None or fresh is not None:
                 born = born or self._computed(operation, output, INF, fresh)
                 output.new |= 0 if sources else INF
@@ -169,18 +182,35 @@ class Origins:
         nan = policy.first_to_blame(trail for kind, trail in sources if kind == NAN)
         inf = policy.first_to_blame(trail for kind, trail in sources if kind & INF)
         output.new |= 0 if nan else NAN
-        if nan and (not is_arithmetic or nan.birth.nature is Nature.COMPUTED):
-            return _passed_on(operation, nan)
+        if nan and not is_arithmetic:
+            return self._moved(operation, output, nan)
         fresh = _fresh(operation, output, NAN) if nan or inf else None
+        if nan and nan.birth.nature is Nature.COMPUTED and not policy.is_excused(nan.birth):
+            passed_on = _passed_on(operation, nan)
+            if fresh is None or nan.rival:
+                return passed_on
+            return replace(passed_on, rival=self._computed(operation, output, NAN, fresh))
         if fresh is None and nan and nan.birth.nature is not Nature.DELIBERATE:
             return _passed_on(operation, nan)
         if fresh is None and inf and inf.birth.nature is not Nature.DELIBERATE:
             operation.cause = operation.cause or causes.explain(operation, output, NAN).text
-            return replace(_passed_on(operation, inf), turned=inf.turned or (operation.name, operation.stack))
+            return replace(_passed_on(operation, inf), turned=inf.turned or (operation.title, operation.stack))
         birth = self._computed(operation, output, NAN, fresh)
         if fresh is None and (placeholder := nan or inf) and not placeholder.birth.is_unseen:
             birth.made_from = placeholder.birth
         return Trail(birth)
+
+    def _moved(self, operation: Operation, output: Output, nan: Trail) -> Trail:
+        if nan.birth.nature is Nature.DELIBERATE and policy.hides_a_birth(operation.name, operation.stack):
+            output.new |= NAN
+            operation.cause = "logdet of a matrix whose determinant is negative"
+            return Trail(self._birth(operation, Nature.COMPUTED, operation.cause))
+        if nan.rival and not output.is_written:
+            # A program masks out the NaNs that it knows of, so those that get past are likelier the later ones.
+            held = max(Statistics(tensor).nan_count for tensor in tensors_in(operation.args))
+            if Statistics(output.tensor).nan_count < held:
+                return Trail(nan.rival, nan.used, nan.met_weights)
+        return nan
 
     def _computed(self, operation: Operation, output: Output, kind: int, fresh: Tensor | None) -> Birth:
         cause = causes.explain(operation, output, kind, fresh)
@@ -218,7 +248,9 @@ class Origins:
             birth.is_unseen = nature is Nature.UNSEEN
             if nature is Nature.DATA:
                 birth.cause += causes.whereabouts(tensor)
-                self._keepsakes.keep(birth, (operand_of("data", tensor),), ())
+                self._keepsakes.keep(
+                    birth, (operand_of(operation.runtime.modules.member_in(tensor)[0] or "data", tensor),), ()
+                )
             trails[NAN] = Trail(birth)
         if trails:
             self._ledger.record(tensor, trails)
@@ -260,7 +292,7 @@ def _passed_on(operation: Operation, trail: Trail) -> Trail:
     if operation.info.role is not Role.ARITHMETIC:
         return trail
     met_weights = trail.met_weights or (trail.birth.nature is not Nature.DELIBERATE and operation.site.in_model)
-    return Trail(trail.birth, True, met_weights, trail.turned)
+    return Trail(trail.birth, True, met_weights, trail.turned, trail.rival)
 
 
 def _is_alias(operation: Operation, output: Output) -> bool:

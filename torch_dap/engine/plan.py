@@ -43,6 +43,7 @@ class Plan:
         thorough = [observer for observer in observers if not observer.first_pass_only]
         watching = tuple(each for each in thorough if (each.scope or scope).allows_step(step) and each.wants_step(step))
         inspects_all = bool(each_operation or watching or of("write"))
+        by_operation = check == "op" or any(trigger.is_guard for trigger in triggers)
         on_operations = any(trigger.event in ("operation", "harm", "write") for trigger in triggers)
         return cls(
             scope=scope,
@@ -54,8 +55,8 @@ class Plan:
             watches=of("write"),
             observers=watching,
             first_pass_observers=tuple(observer for observer in observers if observer.first_pass_only),
-            needs_mode=check == "op" and (inspects_all or bool(births or of("harm"))),
-            may_need_mode=check == "op" and (on_operations or bool(thorough)),
+            needs_mode=by_operation and (inspects_all or bool(births or of("harm"))),
+            may_need_mode=by_operation and (on_operations or bool(thorough)),
             wants_harm=bool(of("harm") or watching),
             inspects_all=inspects_all,
             depends_on_step=bool(thorough)

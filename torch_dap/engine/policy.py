@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 from . import source
 from .scope import EVERYWHERE
-from .stacks import Author, Stack
+from .stacks import Author, Place, Stack
 from .trails import NAN, NEGATIVE_INF, Birth, Nature, Trail
 
 
@@ -73,8 +73,9 @@ SKIPS_WITHOUT_A_STEP = 10
 #: A test and the `raise` that it leads to are at most this many operations apart.
 OPERATIONS_AFTER_A_TEST = 16
 
-_GUARD_CALL = re.compile(r"\b(nan(quantile|median)|isclose|allclose|assert_close)\(")
-_NAN_LITERAL = re.compile(r"(\b|_)nan\b", re.IGNORECASE)
+_GUARD_CALL = re.compile(r"\b(nan(quantile|median)|isclose|allclose|assert_close|isfinite|isnan)\(")
+_NUMPY_GUARD_CALL = re.compile(r"\b(np|numpy)\.nan\w+\(")
+_NAN_LITERAL = re.compile(r"\bnan\b", re.IGNORECASE)
 _RAISED_ON_VALUES = re.compile(
     r"\b(nans?|infs?|infinity|non-?finite|not finite|between 0 and 1|positive-definite|singular|converge|overflow)\b"
     r"|probabilit|invalid multinomial|std >= 0|p_in >= 0|lambda",
@@ -91,9 +92,17 @@ def first_to_blame(trails: Iterable[Trail]) -> Trail | None:
 def _rank(trail: Trail) -> tuple[bool, int, bool, int]:
     """A `log(0)` is so often a mask that it comes after everything that is not one for certain."""
     birth = trail.birth
+    return (
+        is_excused(birth),
+        _ORDER_OF_BLAME.index(None if birth.is_log_of_zero else birth.nature),
+        trail.used,
+        birth.serial,
+    )
+
+
+def is_excused(birth: Birth) -> bool:
     place = EVERYWHERE.blame(birth.site.stack)
-    is_excused = birth.is_scaled or (place is not None and source.is_ignored(place))
-    return is_excused, _ORDER_OF_BLAME.index(None if birth.is_log_of_zero else birth.nature), trail.used, birth.serial
+    return birth.is_scaled or (place is not None and source.is_ignored(place))
 
 
 def harms_when_read(kind: int, trail: Trail) -> bool:
@@ -117,13 +126,23 @@ def means_undefined(birth: Birth) -> bool:
 
 
 def is_inside_a_guard(stack: Stack) -> bool:
-    """`nanquantile` sorts and `isclose` compares, and only their parts reach us."""
+    """`nanquantile` sorts and `isclose` compares, and only their parts reach us. `(x > 0) & x.isfinite()` is as safe."""
     for place in stack.places:
         if _GUARD_CALL.search(source.statement_text(place)):
             return True
         if place.author is not Author.TORCH:
             break
     return False
+
+
+def is_read_for_a_guard(place: Place) -> bool:
+    """As in `np.nanmean(iou.numpy())`."""
+    return bool(_NUMPY_GUARD_CALL.search(source.statement_text(place)))
+
+
+def hides_a_birth(op: str, stack: Stack) -> bool:
+    """`logdet` arrives as parts, of which the last chooses a literal NaN for a negative determinant."""
+    return op == "where" and any("logdet(" in source.statement_text(place) for place in stack.places[:1])
 
 
 def is_written_as_nan(stack: Stack) -> bool:

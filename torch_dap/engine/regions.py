@@ -52,6 +52,10 @@ class Region:
         return _is_sum(target, _merged([(1, self.item_size + other.item_size - 2), *terms]))
 
 
+def share_elements(one: Tensor, other: Tensor) -> bool:
+    return one.untyped_storage() is other.untyped_storage() and Region.of(one).overlaps(Region.of(other))
+
+
 def _merged(terms: Terms) -> Terms:
     """Joins terms that together reach every multiple of the smaller stride. Largest stride first."""
     merged: Terms = []

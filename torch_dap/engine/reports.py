@@ -34,6 +34,8 @@ def origin_lines(origin: Origin, trail: Trail, scope: Scope, step: int) -> list[
     mask_place = birth.made_from and scope.blame(birth.made_from.site.stack)
     if mask_place and mask_place != origin.place:
         rows.append(("from", quoted(str(mask_place), mask_place)))
+    if trail.rival:
+        rows.append(("also", f"{scope.blame(trail.rival.site.stack)} made more: {trail.rival.cause}"))
     if trail.turned:
         rows.append(("then", f"NaN in {trail.turned[0]}, {scope.blame(trail.turned[1])}"))
     return lines + table(rows)
@@ -41,7 +43,7 @@ def origin_lines(origin: Origin, trail: Trail, scope: Scope, step: int) -> list[
 
 def outside_lines(birth: Birth) -> list[str]:
     if birth.is_unseen:
-        return ["It came from outside the scope: it was there before watching began. Begin sooner to find its line."]
+        return ["It came from outside the scope: it was there before watching began."]
     place = next((each for each in birth.site.stack.places if each.author is not Author.TORCH), None)
     return [
         f"It came from outside the scope: {birth.op}{_within(birth.site.module)}, called from {place}",
@@ -89,4 +91,4 @@ def table(rows: Iterable[tuple[str, str]]) -> list[str]:
 
 
 def _within(module: str | None) -> str:
-    return f" in {module}" if module else ""
+    return f" in {'module ' if module[0].isdigit() else ''}{module}" if module else ""

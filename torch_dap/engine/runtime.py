@@ -46,6 +46,7 @@ from .watcher import Threat, Watcher
 if TYPE_CHECKING:
     from .core import Engine
 
+_MOST_NODES_OF_AN_OPERATION = 4
 _RAN_EAGERLY = (
     "code under torch.compile runs eagerly while its operations are watched, and compiles again afterwards. "
     'To keep it compiled, use check "step".'
@@ -78,7 +79,7 @@ class Runtime:
         self.operation_hits = OperationHits(self)
         self.parameter_hits = ParameterHits(self)
         self.watcher = Watcher(self)
-        self.targets = Targets(self)
+        self.targets = Targets(self.modules)
         self.failures = Failures(self)
         self.scaling = Scaling(self)
         self.backward_hooks = BackwardHooks(self)
@@ -148,6 +149,8 @@ class Runtime:
 
     def note_node(self, state: ThreadState, info: OpInfo, next_number: int) -> None:
         """Autograd has just made a node for this operation. Its backward will be blamed on this site."""
+        # Under `torch.func` one operation makes a node for each level.
+        numbers = range(max(state.sequence_number, next_number - _MOST_NODES_OF_AN_OPERATION), next_number)
         state.sequence_number = next_number
         try:
             site, name = self.sites.here(sys._getframe(1)), info.name
@@ -155,7 +158,8 @@ class Runtime:
                 operation = Operation(self, state, info, (), {})  # The graph of a gradient belongs to its forward.
                 site, name = operation.site, operation.forward_op or name
             state.forward_sites = state.forward_sites or ForwardSites()
-            state.forward_sites.note(next_number - 1, site, name)
+            for number in numbers:
+                state.forward_sites.note(number, site, name)
             if not site.stack.was_sighted:
                 state.until_detailed = 0
         except Exception as error:
@@ -215,8 +219,8 @@ class Runtime:
         if operation.info.is_higher_order:
             self.engine.notice(f"the operations inside {operation.name} go unwatched; its results are watched.")
         spoiled = [] if before is None else self.origins.follow(operation, before)
-        if spoiled:
-            state.last_produced = (*next(iter(spoiled[0][1].items())), operation.index)
+        if spoiled and not spoiled[0][0].new:
+            state.last_passed_on = (*next(iter(spoiled[0][1].items())), operation.index)
         if spoiled or plan.observers:
             self.operation_hits.observe(operation)
         if state.until_detailed < 0:

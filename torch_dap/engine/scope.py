@@ -1,12 +1,14 @@
 """Which operations are watched, and on which frame a hit is shown."""
 
 import os
+import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 
 from ..conditions import globs, ops
 from ..conditions.scope import ScopeSettings
 from .stacks import Author, Place, Stack, real_path
 
+_INSTALLED_AT = re.compile(r".*/(?=(site|dist)-packages/)|.*/python3[^/]*/")
 _FALLBACK_ORDER = (Author.USER, Author.PACKAGE, Author.PYTHON, Author.TORCH)
 
 
@@ -86,7 +88,15 @@ def _matches(place: Place, patterns: Sequence[str]) -> bool:
         return False
     paths = {path.replace(os.sep, "/") for path in (place.file, real_path(place.file))}
     for pattern in (written.replace("\\", "/") for written in patterns):
-        if any(pattern in name or globs.matches(name, pattern) for name in (*paths, place.python_module)):
+        if any(globs.matches(name, pattern) for name in (*paths, place.python_module)):
+            return True
+        # Where the environment happens to be installed, as in `venv/lib`, says nothing about a package's file.
+        tails = (
+            paths
+            if place.author is Author.USER or pattern.startswith("/")
+            else {_INSTALLED_AT.sub("", path) for path in paths}
+        )
+        if any(pattern in name for name in (*tails, place.python_module)):
             return True
         if any(globs.matches(path, f"*/{pattern.removeprefix('./')}") for path in paths):
             return True

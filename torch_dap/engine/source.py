@@ -43,6 +43,10 @@ def is_ignored(place: Place) -> bool:
     return any(_IGNORE.search(linecache.getline(place.file, line)) for line in (place.line, lines[0], lines[-1]))
 
 
+def tests_finiteness(place: Place) -> bool:
+    return bool(_FINITENESS_TEST.search(statement_text(place)))
+
+
 @lru_cache(maxsize=4096)
 def tests_and_skips(place: Place) -> bool:
     """Whether a value read here is only on its way to `if math.isnan(...)`, or logged, by a program that carries on."""

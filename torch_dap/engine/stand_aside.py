@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..tensors.torch_internals import norms_of
+from ..tensors.torch_internals import has_other_step_hooks, norms_of
 from .scans import PLAIN, all_finite, kinds_of, read
 from .threads import ThreadState
 from .trails import KINDS, Birth, Nature, Trail
@@ -42,7 +42,7 @@ class StandAside:
         # Only the step that ends a step: any other's operations count towards the addresses that follow.
         if plan.inspects_all or plan.births or not runtime.engine.clock.is_led_by(optimizer):
             return
-        if type(optimizer) not in _TAME_OPTIMIZERS or state.mode is None:
+        if type(optimizer) not in _TAME_OPTIMIZERS or state.mode is None or has_other_step_hooks(optimizer):
             return
         suspicion, self._suspicion[optimizer] = self._suspicion.get(optimizer), runtime.origins.suspicious_activity
         if suspicion != runtime.origins.suspicious_activity or not all(map(_is_tame, optimizer.param_groups)):

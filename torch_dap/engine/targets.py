@@ -1,7 +1,6 @@
 """Deciding what a watch on some value should follow."""
 
 import weakref
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -12,9 +11,6 @@ from ..tensors.values import is_freed
 from .modules import ModuleNames
 from .scans import memory_of
 from .watches import MemberTarget, Target, Watched, lasting_name
-
-if TYPE_CHECKING:
-    from .runtime import Runtime
 
 
 class StorageTarget(Target):
@@ -48,10 +44,8 @@ class LooseGradTarget(Target):
 
 
 class Targets:
-    def __init__(self, runtime: "Runtime") -> None:
-        self._runtime = runtime
-        self._modules = runtime.modules
-        self._searched_in_step = -1
+    def __init__(self, modules: ModuleNames) -> None:
+        self._modules = modules
 
     def of(self, value: object, label: str) -> Target:
         if isinstance(value, Module):
@@ -59,7 +53,7 @@ class Targets:
         if not isinstance(value, Tensor):
             raise ValueError(f"only a tensor or a module can be watched, and {label} is a {type(value).__name__}")
         with unobserved():
-            target, memory = self._of_member(value, label, as_grad=False), memory_of(value)
+            target, memory = self._of_any_member(value, label, as_grad=False), memory_of(value)
         if target is not None:
             return target
         if memory is None or not memory.numel() or is_freed(memory):
@@ -70,12 +64,12 @@ class Targets:
         if not isinstance(tensor, Tensor) or not (tensor.is_leaf or tensor.retains_grad):
             raise ValueError(f"{label} is never set: only a leaf tensor, or one that retains it, has a gradient")
         with unobserved():
-            return self._of_member(tensor, label, as_grad=True) or LooseGradTarget(label, tensor)
+            return self._of_any_member(tensor, label, as_grad=True) or LooseGradTarget(label, tensor)
 
     def _of_module(self, module: Module, label: str) -> Target:
         if next(module.parameters(), None) is None and next(module.buffers(), None) is None:
             raise ValueError(f"{label} has no parameters or buffers to watch")
-        self._search()
+        self._modules.search([module])
         target = MemberTarget(label, module, "", is_grad=False)
         target.lasting_name = lasting_name("module", module, "", self._modules.path_of(module))
         return target
@@ -87,16 +81,12 @@ class Targets:
                 target = MemberTarget(label, owner, name, is_grad)
                 target.lasting_name = lasting_name("grad" if is_grad else "member", owner, name, path)
                 return target
-        return (
-            self._of_member(tensor, label, as_grad) if self._search(isinstance(tensor, Parameter) and tensor) else None
-        )
+        return None
 
-    def _search(self, parameter: Tensor | bool = False) -> bool:
-        """Editors ask on every right click, so all objects are searched once a step, and once for each parameter."""
-        if isinstance(parameter, Tensor):
-            return id(parameter) in self._modules.names_by_id([parameter])
-        if self._searched_in_step == self._runtime.engine.step:
-            return False
-        self._searched_in_step = self._runtime.engine.step
-        self._modules.search()
-        return True
+    def _of_any_member(self, tensor: Tensor, label: str, as_grad: bool) -> Target | None:
+        """Editors ask on every right click, so all objects are searched only for what could be a member."""
+        target = self._of_member(tensor, label, as_grad)
+        if target is None and tensor.is_leaf:
+            self._modules.search([tensor])
+            target = self._of_member(tensor, label, as_grad)
+        return target

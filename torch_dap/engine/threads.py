@@ -39,9 +39,9 @@ class ThreadState:
         self.curiosity = 0
         self.backward_frame: FrameType | None = None
         self.in_optimizer = False
-        #: The non-finite value that was tested last, and the one produced last: its kind, its trail, `count` then.
+        #: The non-finite value that was tested last, and the one passed on last: its kind, its trail, `count` then.
         self.last_tested: tuple[int, Trail, int] | None = None
-        self.last_produced: tuple[int, Trail, int] | None = None
+        self.last_passed_on: tuple[int, Trail, int] | None = None
 
     @property
     def name(self) -> str | None:
@@ -56,7 +56,7 @@ class ThreadState:
     def is_subject_to(self, trigger: Trigger) -> bool:
         if trigger.thread is None or trigger.thread in (self.ident, threading.get_ident()):
             return True
-        return trigger.and_new_threads and self.serial > trigger.serial
+        return trigger.is_guard and self.serial > trigger.serial
 
 
 class _Tenancy:
@@ -131,7 +131,7 @@ class Threads:
     def begin_step(self) -> None:
         for state in list(self.states.values()):
             state.count, state.counted_from_start = 0, True
-            state.last_tested = state.last_produced = None
+            state.last_tested = state.last_passed_on = None
 
     def greet_new_threads(self, wanted: bool) -> None:
         """Threads do not inherit the mode. A profile function is the public way to run something in each new one."""
@@ -179,7 +179,7 @@ class Threads:
 
     def _push(self, state: ThreadState, step_begins: bool) -> None:
         state.count, state.counted_from_start = 0, step_begins
-        state.last_tested = state.last_produced = None
+        state.last_tested = state.last_passed_on = None
         state.sequence_number = internals.next_sequence_number()
         state.pushed_in_inference = torch.is_inference_mode_enabled()
         self._put_at_bottom(state, self._make_mode(state))

@@ -68,6 +68,8 @@ class Trail:
     met_weights: bool = False
     #: The operation at which an Inf became a NaN, and its stack.
     turned: tuple[str, Stack] | None = None
+    #: A later birth in other elements of the same tensor.
+    rival: Birth | None = None
 
 
 #: The trail of each kind of value that a tensor holds.

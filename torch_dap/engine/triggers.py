@@ -36,9 +36,10 @@ class Trigger:
     target: "Target | None" = None
     #: Replaces the engine's scope.
     scope: "Scope | None" = None
-    #: Only the thread with this ident, and with `and_new_threads` those that start later.
+    #: Only the thread with this ident.
     thread: int | None = None
-    and_new_threads: bool = False
+    #: The program itself asked for it. It covers threads that start later too, and outlasts a debugger's settings.
+    is_guard: bool = False
 
     serial: int = field(default_factory=lambda: next(serials), init=False)
     #: The origin lines that `harm`, `new_nan` and `new_inf` have spoken for.

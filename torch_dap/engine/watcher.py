@@ -13,7 +13,7 @@ from .facts import SubjectFacts, TensorFacts, operand_of
 from .hits import Hit, Operand
 from .op_table import tensors_in
 from .operation import Operation, Output
-from .regions import Region
+from .regions import Region, share_elements
 from .scans import memory_of
 from .threads import ThreadState
 from .triggers import Trigger
@@ -92,7 +92,7 @@ class Watcher:
         for trigger in filter(operation.state.is_subject_to, self._engine.plan.watches) if memories else ():
             for label, tensor in self._current(trigger).items():
                 watched = None if tensor is None else memory_of(tensor)
-                if watched is not None and any(_overlap(watched, memory) for memory in memories):
+                if watched is not None and any(share_elements(watched, memory) for memory in memories):
                     values = readable(tensor)
                     threats.append(Threat(trigger, label, tensor, None if values is None else values.clone()))
         return threats
@@ -146,10 +146,6 @@ def _is_where_it_was(tensor: Tensor | None, seen: _Seen) -> bool:
     if memory is None or seen.storage is None:
         return memory is None and seen.storage is None
     return seen.storage() is memory.untyped_storage() and seen.region == Region.of(memory)
-
-
-def _overlap(one: Tensor, other: Tensor) -> bool:
-    return one.untyped_storage() is other.untyped_storage() and Region.of(one).overlaps(Region.of(other))
 
 
 def _differs(before: Tensor | None, after: Tensor | None) -> bool:

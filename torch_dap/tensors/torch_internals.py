@@ -127,6 +127,11 @@ def with_lazy_values() -> Any:
     return _force_keys(_included_keys(), _excluded_keys() - _lazy_keys())
 
 
+def with_version_counting() -> Any:
+    """A context in which in-place operations raise their tensors' versions, as they do not inside a handler."""
+    return _force_keys(_included_keys(), _excluded_keys() - _KeySet(_DispatchKey.ADInplaceOrView))
+
+
 @cache
 def _lazy_keys() -> Any:
     return _KeySet(_DispatchKey.Conjugate) | _KeySet(_DispatchKey.Negative) | _KeySet(_DispatchKey.ZeroTensor)
@@ -203,6 +208,14 @@ MODULE_CALL: CodeType = _private("nn.Module._call_impl").__code__
 OPTIMIZER_STEP: CodeType = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
 CHECKPOINT_MODULES = ("torch.utils.checkpoint", "torch.distributed._composable.checkpoint_activation")
 COMPILED_REGION_MODULE = "torch._dynamo.eval_frame"
+
+
+def has_other_step_hooks(optimizer: Any) -> bool:
+    """Besides the one global hook of each kind that is ours."""
+    hooks = sys.modules[torch.optim.Optimizer.__module__]
+    if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+        return True
+    return len(hooks._global_optimizer_pre_hooks) > 1 or len(hooks._global_optimizer_post_hooks) > 1
 
 
 def group_store() -> Any:

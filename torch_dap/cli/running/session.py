@@ -1,5 +1,6 @@
 """One process's share of a run: its triggers, and what a hit does to it."""
 
+import _thread
 import atexit
 import importlib.util
 import os
@@ -7,7 +8,10 @@ import signal
 import sys
 import threading
 import time
+import weakref
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -52,6 +56,13 @@ class Stop(SystemExit):
         super().__init__(FOUND)
 
 
+class _MainStop(Stop):
+    """Comes again if it is dropped, by a bare `except` or by TorchScript, which replaces what is raised inside it."""
+
+    # No Python code, or the signal's handler would run inside the finalizer, where what it raises is ignored.
+    __del__ = staticmethod(partial(_thread.interrupt_main, SUMMONS) if SUMMONS else lambda: None)  # type: ignore[assignment]
+
+
 def join(settings: dict[str, Any]) -> None:
     """In a spawned child."""
     if _current is None:
@@ -67,6 +78,7 @@ class Session:
         self._has_hit = False
         self._is_stopping = False
         self._has_unwound = False
+        self._stop_in_flight: Callable[[], Stop | None] = lambda: None
 
     def start(self) -> None:
         global _current
@@ -100,7 +112,7 @@ class Session:
         try:
             ending = self._run_to_its_end(program)
         except Stop:
-            ending = None
+            self._has_unwound, ending = True, None
         self._has_unwound = True
         if self._family.is_root and (self._family.take_mark() or self._has_hit):
             if not self._settings.keep_going:
@@ -154,6 +166,8 @@ class Session:
     def _on_hit(self, hit: Hit) -> None:
         settings = self._settings
         if self._is_stopping:
+            if threading.current_thread() is threading.main_thread() and self._stop_in_flight():
+                return  # A `finally` block is saving what it can.
             raise Stop
         if hit.received and not settings.keep_going:
             time.sleep(_SECONDS_FOR_THE_MAKER)
@@ -186,18 +200,25 @@ class Session:
             os._exit(FOUND)
         self._begin_stopping()
         main = threading.main_thread()
-        if threading.current_thread() is not main and SUMMONS is not None and main.ident is not None:
+        if threading.current_thread() is main:
+            raise self._main_stop()
+        if SUMMONS is not None and main.ident is not None:
             signal.pthread_kill(main.ident, SUMMONS)
-        else:
-            self._has_unwound = True
         raise Stop
 
     def _on_summons(self, number: int, frame: FrameType | None) -> None:
-        """In the main thread, for a hit in another thread or in a child."""
-        if self._family.is_root and not self._has_unwound and (self._is_stopping or self._family.take_mark()):
-            self._has_hit = self._has_unwound = True
+        """In the main thread: for a hit in another thread or in a child, and for a stop that was dropped."""
+        if self._has_unwound or self._stop_in_flight() or not self._family.is_root:
+            return
+        if self._is_stopping or self._family.take_mark():
+            self._has_hit = True
             self._begin_stopping()
-            raise Stop
+            raise self._main_stop()
+
+    def _main_stop(self) -> Stop:
+        stop = _MainStop()
+        self._stop_in_flight = weakref.ref(stop)
+        return stop
 
     def _begin_stopping(self) -> None:
         if not self._is_stopping:
