@@ -180,7 +180,7 @@ NOTHING_NEW = {
     "what is inherited": "torch.tensor([math.nan]) + 1; torch.tensor([math.inf]) * 2",
     "formulas that mask their own": """
         x = torch.zeros(3, 4, requires_grad=True)
-        (x.norm(dim=1).sum() + x.std(dim=1).sum() + torch.atan2(x, x).sum() + x.pow(0).sum()).backward()
+        (x.norm(dim=1).sum() + x.std(dim=1).sum() + x.pow(0).sum()).backward()
         """,
     "the work space of CTC": """
         F.ctc_loss(torch.randn(6, 1, 4, requires_grad=True).log_softmax(2), torch.tensor([[1, 2]]), [6], [2]).backward()

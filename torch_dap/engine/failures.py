@@ -39,6 +39,7 @@ class _Write:
     storage_id: int = 0
     shapes: tuple[tuple[int, ...], ...] = ()
     version: int | None = None
+    requires_grad: bool = False
     #: For a whole step of an optimizer, which is noted once rather than write by write.
     optimizer: "weakref.ref[Any] | None" = None
 
@@ -53,7 +54,9 @@ class Failures:
             shapes = (tuple(target.shape), tuple(internals.base_of(target).shape))
             site = self._runtime.sites.here(sys._getframe(1))
             storage_id, version = id(memory.untyped_storage()), internals.version_of(target)
-            self._writes.append(_Write(info.name, site, state.sequence_number, storage_id, shapes, version))
+            self._writes.append(
+                _Write(info.name, site, state.sequence_number, storage_id, shapes, version, target.requires_grad)
+            )
 
     def note_optimizer_step(self, state: ThreadState, optimizer: Any) -> None:
         site = self._runtime.sites.here(sys._getframe(1))
@@ -101,7 +104,8 @@ class Failures:
         memory = None if saved is None else memory_of(saved)
         storage_id = memory is not None and id(memory.untyped_storage())
         later = [write for write in list(self._writes) if write.sequence_number > saved_at]
-        for write in later:
+        # Of several with that shape, one that is part of a graph is the likeliest.
+        for write in sorted(later, key=lambda write: not (storage_id or write.requires_grad)):
             is_it = write.storage_id == storage_id if storage_id else shape in write.shapes
             if is_it and write.version == version:
                 return write

@@ -1,13 +1,13 @@
 """Where operations run, and for each autograd node where its forward ran."""
 
 import functools
+import os
 from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass
 from types import CodeType, FrameType
 from typing import Any
 
-from torch.autograd.function import FunctionCtx
 from torch.nn import Module
 
 from ..tensors import torch_internals as internals
@@ -135,18 +135,19 @@ def forward_of(node: Any, threads: Iterable[ForwardSites]) -> tuple[Site, str] |
     found = [made for ring in threads for each in numbers if (made := ring.get(each))]
     if not found:
         return None
-    if isinstance(node, FunctionCtx):
-        return _call_of_function(found[0][0]), name.removesuffix("Backward")
+    if (forward := internals.python_forward_of(node)) is not None:
+        return _call_of_function(found[0][0], forward), name.removesuffix("Backward")
     # Each thread numbers its own nodes, so several may have this number.
     squeezed = name.lower().removeprefix("native")
     return next((made for made in found if squeezed.startswith(made[1].replace("_", ""))), found[0])
 
 
 @functools.lru_cache(maxsize=256)
-def _call_of_function(site: Site) -> Site:
+def _call_of_function(site: Site, forward: CodeType) -> Site:
     """The node of an `autograd.Function` is first seen inside its `forward`. The line that made it calls `apply`."""
-    places = site.stack.places
+    places, file = site.stack.places, os.path.abspath(forward.co_filename)
+    lines = {line for _, _, line in forward.co_lines()}
     for depth, place in enumerate(places):
-        if (place.python_module, place.function) == ("torch.autograd.function", "apply"):
-            return Site(Stack(places[depth:]), site.module, site.in_model)
+        if place.file == file and place.line in lines:
+            return Site(Stack(places[depth + 1 :]), site.module, site.in_model)
     return site

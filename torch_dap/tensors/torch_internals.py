@@ -3,6 +3,7 @@
 A name that is missing is replaced by a stand-in that raises, and `missing` says which feature that costs.
 """
 
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -181,6 +182,17 @@ def in_backward() -> bool:
 
 def sequence_number_of(node: Any) -> int:
     return int(node._sequence_nr())
+
+
+def python_forward_of(node: Any) -> CodeType | None:
+    """None unless the node belongs to an `autograd.Function`."""
+    forward = getattr(getattr(node, "_forward_cls", None), "forward", None)
+    return getattr(inspect.unwrap(forward), "__code__", None) if forward else None
+
+
+def children_of(module: torch.nn.Module) -> list[tuple[str, torch.nn.Module | None]]:
+    """`named_children` would drop a layer that is used twice, and so shift the positions after it."""
+    return list(module._modules.items())
 
 
 def saved_tensor_faults(node: Any) -> Iterator[tuple[str, Tensor | None]]:

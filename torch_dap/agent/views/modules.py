@@ -11,6 +11,7 @@ from torch.nn import Module
 
 from ...tensors.caching import once
 from ...tensors.summary import nonfinite_counts, number
+from ...tensors.torch_internals import children_of
 from ...tensors.values import gradient_of
 from .attributes import raw_row
 from .expressions import attribute, extended, keyed
@@ -177,11 +178,6 @@ class _Gradient(TensorView):
 
     def text(self, reader: Reader) -> Text:
         return Text(self._line)
-
-
-def children_of(module: Module) -> list[tuple[str, Module | None]]:
-    # named_children() would drop a layer that is used twice, and so shift the positions after it.
-    return list(module._modules.items())
 
 
 def _child_expression(parent: Module, expression: str | None, name: str, position: int) -> str | None:
