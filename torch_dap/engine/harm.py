@@ -182,13 +182,11 @@ class Harm:
 
     def _first_bad(self, tensors: Sequence[Tensor], scan_all: bool = False) -> tuple[int, int, Trail | None] | None:
         """The position, kind and trail of a non-finite value, whatever its nature, that no scaler will handle."""
-        suspects = list(enumerate(tensors))
-        if self._runtime.is_watching and not scan_all:
-            suspects = [(position, tensor) for position, tensor in suspects if self._ledger.knows(tensor)]
-        if all_finite([tensor for _, tensor in suspects]):
+        suspects = tensors if scan_all or not self._runtime.is_watching else list(filter(self._ledger.knows, tensors))
+        if all_finite(suspects):
             return None
         found = []
-        for position, tensor in suspects:
+        for position, tensor in enumerate(tensors):
             trails = self._ledger.trails_of(tensor)
             if worst := _worst(trails, _always):
                 found.append((position, *worst))

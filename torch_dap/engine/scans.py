@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..tensors.torch_internals import set_grad_enabled
 from ..tensors.values import readable, unwrapped
 from .trails import INF, NAN, NEGATIVE_INF, POSITIVE_INF
 
@@ -22,12 +23,17 @@ def can_be_nonfinite(tensor: Tensor) -> bool:
 def all_finite(tensors: Sequence[Tensor]) -> bool:
     """True proves it. False may only mean that a sum overflowed: `kinds_of_each` then has the last word."""
     totals = []
-    for tensor in tensors:
-        is_plain = type(tensor) in PLAIN and tensor.layout is torch.strided
-        if is_plain and tensor.dtype in SUMMABLE and not (tensor.is_nested or tensor.is_meta):
-            totals.append((tensor.detach() if tensor.requires_grad else tensor).sum())
-        elif (values := _real_values(tensor)) is not None:
-            totals.append(values.sum() if values.dtype in SUMMABLE else values.sum(dtype=torch.float32))
+    was_enabled = torch.is_grad_enabled()
+    set_grad_enabled(False)  # Cheaper than `no_grad`, or detaching each, and this runs in every step.
+    try:
+        for tensor in tensors:
+            is_plain = type(tensor) in PLAIN and tensor.layout is torch.strided
+            if is_plain and tensor.dtype in SUMMABLE and not (tensor.is_nested or tensor.is_meta):
+                totals.append(tensor.sum())
+            elif (values := _real_values(tensor)) is not None:
+                totals.append(values.sum() if values.dtype in SUMMABLE else values.sum(dtype=torch.float32))
+    finally:
+        set_grad_enabled(was_enabled)
     return math.isfinite(sum(read(totals)))
 
 

@@ -6,7 +6,7 @@ A name that is missing is replaced by a stand-in that raises, and `missing` says
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache, reduce
 from types import CodeType
@@ -51,6 +51,7 @@ _push = _private("_C._push_on_torch_dispatch_stack")
 _pop = _private("_C._pop_torch_dispatch_stack")
 _set_mode = _private("_C._set_dispatch_mode")
 _key_is_included = _private("_C._dispatch_tls_is_dispatch_key_included")
+_key_is_excluded = _private("_C._dispatch_tls_is_dispatch_key_excluded")
 _include_key = _private("_C._dispatch_tls_set_dispatch_key_included")
 _DispatchKey = _private("_C.DispatchKey")
 without_torch_function = _private("_C.DisableTorchFunction")
@@ -65,6 +66,8 @@ _set_tracing_state = _private("_C._set_tracing_state")
 _without_functorch = _private("_C._DisableFuncTorch")
 _without_autocast = _private("_C._DisableAutocast")
 _OpOverload = _private("_ops.OpOverload")
+set_grad_enabled: Callable[[bool], None] = _private("_C._set_grad_enabled")
+_AS_IT_IS = nullcontext()
 
 
 class DispatchMode(_mode_base if isinstance(_mode_base, type) else object):  # type: ignore[misc]
@@ -90,7 +93,8 @@ def push_mode(mode: Any) -> None:
 
 def pop_modes() -> list[Any]:
     """Empties this thread's stack of modes, and returns them in the order that pushes them back."""
-    return [_pop(None) for _ in range(mode_count())][::-1]
+    count = mode_count()
+    return [_pop(None) for _ in range(count)][::-1] if count else []
 
 
 def is_being_traced() -> bool:
@@ -125,6 +129,8 @@ def with_lazy_values() -> Any:
     Inside a mode's handler torch stops resolving them, so the first two read wrongly and the third, which has no
     memory, crashes the process.
     """
+    if not _key_is_excluded(_DispatchKey.ZeroTensor):
+        return _AS_IT_IS
     return _force_keys(_included_keys(), _excluded_keys() - _lazy_keys())
 
 
