@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.dap import Client
 from tests.editors.code_server import make_users_environment
+from tests.support.dap import Client
 from tests.support.programs import marked
 
 pytestmark = pytest.mark.slow

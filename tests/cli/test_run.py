@@ -104,6 +104,15 @@ def test_a_stop_that_is_dropped_comes_again(tmp_path, decorator, caught):
     assert (result.status, result.stdout, len(result.hits)) == (3, "", 1), result.stderr
 
 
+def test_odd_paths_and_sources_saved_on_windows_are_reported_whole(tmp_path):
+    source = "import torch\na = torch.zeros(1) / 0  # torch-dap: ignore\na.item()\né = torch.zeros(1) / 0\né.item()\n"
+    (tmp_path / "mes modèles").mkdir()
+    (tmp_path / "mes modèles/à b.py").write_text(source, encoding="utf-8-sig", newline="\r\n")
+    (tmp_path / "link").symlink_to(tmp_path / "mes modèles")
+    result = run(tmp_path, "--root", "mes modèles", "link/à b.py")
+    assert "It began at link/à b.py:4:  é = torch.zeros(1) / 0\n" in result.hits[0]["message"]
+
+
 def test_keep_going_reports_every_hit_and_finishes(tmp_path):
     path = write(tmp_path, TRAINING)
     result = run(tmp_path, "--keep-going", "--break-on", "harm", "--break-on", "new_nan", path)

@@ -1,5 +1,8 @@
 """Whatever runs without the engine runs with it, to the same result."""
 
+import sys
+from collections import Counter
+
 import pytest
 import torch
 
@@ -225,6 +228,34 @@ def test_a_fault_of_ours_is_reported_and_the_program_goes_on(tmp_path, monkeypat
         assert execute(write(tmp_path, "result = torch.tensor(-1.0).log()"))["result"].isnan()
         faults = [seen.notices.pop() for _ in range(len(seen.notices))]
     assert "ZeroDivisionError" in faults[0] and "your program goes on" in faults[0]
+
+
+@pytest.mark.parametrize("check", ["op", "step"])
+def test_the_host_is_read_at_most_once_for_each_operation_or_harm_point(check):
+    """On an accelerator each read waits for the device."""
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4), torch.nn.LayerNorm(4))
+    optimizer = torch.optim.RMSprop(model.parameters(), foreach=True)
+    reads = Counter()
+
+    def train():
+        (model(torch.randn(4, 4)) + torch.full((4, 4), -torch.inf).triu(1)).softmax(1).square().sum().backward()
+        optimizer.step()
+
+    def count(frame, event, function):
+        if event == "c_call" and function.__name__ in ("item", "tolist") and "torch_dap" in frame.f_code.co_filename:
+            while frame is not None and frame.f_code.co_name != "__torch_dispatch__":
+                frame = frame.f_back
+            reads[frame or "harm points"] += 1
+
+    with watching("harm", check=check):
+        train()
+        sys.setprofile(count)
+        try:
+            train()
+        finally:
+            sys.setprofile(None)
+    assert reads.pop("harm points") <= 3
+    assert set(reads.values()) == ({1} if check == "op" else set())
 
 
 def test_no_tensor_or_graph_is_kept_alive(tmp_path):

@@ -42,7 +42,7 @@ class BackwardHooks:
                 return result
             self._before(outputs if accumulates else (), state)
             state.backward_frame = sys._getframe()
-            runtime.origins.is_scaling = runtime.scaling.is_on
+            runtime.births.is_scaling = runtime.scaling.is_on
             try:
                 result = original(outputs, *args, **kwargs)
             except BaseException as error:
@@ -52,7 +52,7 @@ class BackwardHooks:
                 raise
             finally:
                 state.backward_frame = None
-                runtime.origins.is_scaling = False
+                runtime.births.is_scaling = False
                 nested_leaves = self._nested_leaves.pop(state, [])
             self._after(outputs if accumulates else (), nested_leaves, state)
             return result
@@ -62,9 +62,9 @@ class BackwardHooks:
     def _before(self, outputs: Sequence[Any], state: ThreadState) -> None:
         runtime = self._runtime
         if state.mode_aside is not None:  # An optimizer's step raised, and the program carried on unwatched.
-            runtime.origins.missed_some, state.counted_from_start = True, False
+            runtime.arrivals.missed_some, state.counted_from_start = True, False
             runtime.threads.step_back_in(state)
-        self._activity_before[state] = runtime.origins.activity
+        self._activity_before[state] = runtime.ledger.activity
         if runtime.engine.plan.wants_harm:
             with runtime.shield():
                 # With a larger output and a gradient for it, the loss is somewhere further on.
@@ -74,7 +74,7 @@ class BackwardHooks:
     def _needs_gradients(self, state: ThreadState) -> tuple[bool, bool]:
         """For harm, which under the mode needs some operation to have seen something; and for `grad_norm`."""
         runtime, plan = self._runtime, self._runtime.engine.plan
-        saw_something = not runtime.is_watching or runtime.origins.activity != self._activity_before.get(state)
+        saw_something = not runtime.is_watching or runtime.ledger.activity != self._activity_before.get(state)
         return plan.wants_harm and saw_something, bool(plan.gradients or plan.observers)
 
     def _after_nested(self, outputs: Sequence[Any], state: ThreadState) -> None:

@@ -48,7 +48,7 @@ class Mode(internals.DispatchMode):
         number = next_sequence_number()
         if number != state.sequence_number:
             runtime.note_node(state, info, number)
-        if info.writes and (runtime.origins.missed_some or not state.in_optimizer or is_grad_enabled()):
+        if info.writes and (runtime.arrivals.missed_some or not state.in_optimizer or is_grad_enabled()):
             runtime.note_write(state, info, args, kwargs)
 
         needs_following = info.always_follows

@@ -8,7 +8,7 @@ from torch import Tensor, UntypedStorage
 from . import policy
 from .regions import Region
 from .scans import can_be_nonfinite, kinds_of, memory_of
-from .trails import KINDS, Trail, Trails
+from .trails import KINDS, NEGATIVE_INF, Trail, Trails
 
 _MAX_PARTS = 8
 
@@ -31,6 +31,9 @@ class Ledger:
     def __init__(self) -> None:
         #: By `id` of the storage's Python object, which torch keeps for as long as the storage lives.
         self.entries: dict[int, _Entry] = {}
+        #: How often any non-finite value has been recorded, and one that a read could object to.
+        self.activity = 0
+        self.suspicious_activity = 0
 
     def knows(self, tensor: Tensor) -> bool:
         return self._find(tensor)[1] is not None
@@ -71,6 +74,8 @@ class Ledger:
         entry.parts = [] if is_whole else [part for part in entry.parts if part[0] != region]
         if trails:
             entry.parts.append((None if is_whole else region, trails))
+            self.activity += 1
+            self.suspicious_activity += any(kind != NEGATIVE_INF for kind in trails)
         if len(entry.parts) > _MAX_PARTS:
             entry.parts[:2] = [(None, entry.parts[1][1] | entry.parts[0][1])]
         entry.is_exact, entry.was_written = is_whole and bool(trails), True

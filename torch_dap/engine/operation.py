@@ -195,7 +195,7 @@ class Operation:
             for name, value in read.items()
         }
 
-    def overwrote(self, tensor: Tensor) -> bool:
+    def overwrote(self, tensor: object) -> bool:
         return any(output.is_written and output.tensor is tensor for output in self.outputs)
 
     def live_operands(self, output: Output | None = None) -> tuple[tuple[Operand, ...], tuple[Operand, ...]]:

@@ -148,7 +148,7 @@ class OperationHits:
             if place in trigger.spoken:
                 return None
             trigger.spoken.add(place)
-        return self.hit(trigger, operation, subject, scope)
+        return self._hit(trigger, operation, subject, scope)
 
     def _subject_that_holds(self, trigger: Trigger, operation: Operation) -> SubjectFacts | None:
         condition, holds = trigger.condition, self._runtime.delivery.holds
@@ -161,37 +161,27 @@ class OperationHits:
         testable = (subject for subject in operation.subjects if not condition.needs_values or subject.has_values)
         return next((subject for subject in testable if holds(condition, subject)), None)
 
-    def hit(self, trigger: Trigger, operation: Operation, subject: SubjectFacts, scope: Scope) -> Hit:
+    def _hit(self, trigger: Trigger, operation: Operation, subject: SubjectFacts, scope: Scope) -> Hit:
         inputs, outputs = operation.live_operands(subject.output)
         origin = operation.origin(scope)
         origin = origin and replace(origin, inputs=inputs, outputs=outputs)
-        at = scope.blame(operation.live_stack)
+        place, at = scope.blame(operation.stack), scope.blame(operation.live_stack)
         if trigger.line:
             at = self._runtime.gutter.place_in(trigger, operation.live_stack) or at
-        place = origin.place if origin else None
         if trigger.condition is None:
             what = operation.name
         elif trigger.condition.needs_birth:
             what = f"{operation.name} made a new {'NaN' if subject.new_nan else 'Inf'}"
         else:
             what = f"{operation.name} met {trigger.text}"
-        if operation.forward_op:
-            details = [reports.quoted(f"In the backward of {operation.forward_op} at {place}", place)]
-        else:
-            details = (
-                [reports.quoted(f"It ran at {place}", place)]
-                if place != at
-                else [f"  {source.text_of(place)}"]
-                if place
-                else []
-            )
-        details += [f"  {operation.cause}"] if operation.cause else []
-        rows = [("where", reports.readings(trigger.condition, subject) if subject.has_values else "")]
-        rows += (
-            reports.operand_rows(inputs) + reports.operand_rows(outputs) + reports.library_rows(operation.stack, place)
-        )
+        rows = [
+            ("where", reports.readings(trigger.condition, subject) if subject.has_values else ""),
+            *reports.operand_rows(inputs),
+            *reports.operand_rows(outputs),
+            *reports.library_rows(operation.stack, place),
+        ]
+        details = reports.operation_lines(place, at, operation.forward_op, operation.cause) + reports.table(rows)
         tensor = subject.t if subject.has_values else None
-        details = [line for line in details if line.strip()] + reports.table(rows)
         hit = self._runtime.delivery.hit(trigger.text, what, details, at, origin, tensor, operation.module)
         hit.inputs, hit.outputs = inputs, outputs
         return hit

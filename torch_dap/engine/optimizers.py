@@ -90,9 +90,9 @@ class OptimizerHooks:
     def _look_for_harm(self, optimizer: Optimizer, state: ThreadState) -> None:
         runtime = self._runtime
         runtime.harm.forget_skips()
-        origins = runtime.origins
-        seen, self._activity_seen = self._activity_seen, (origins.activity, origins.suspicious_activity)
-        if runtime.is_watching and seen[0] == origins.activity:
+        ledger = runtime.ledger
+        seen, self._activity_seen = self._activity_seen, (ledger.activity, ledger.suspicious_activity)
+        if runtime.is_watching and seen[0] == ledger.activity:
             return
         with runtime.shield():
             updated = _updated(optimizer)
@@ -104,7 +104,7 @@ class OptimizerHooks:
                         (parameter, str(key), value) for key, value in entries.items() if isinstance(value, Tensor)
                     ]
             runtime.harm_hits.report(runtime.harm.of_update(updated, states), state)
-            if seen[1] != origins.suspicious_activity:
+            if seen[1] != ledger.suspicious_activity:
                 runtime.harm_hits.report(runtime.harm.of_buffers(), state)
 
 

@@ -23,18 +23,18 @@ _MOST_LISTED = 6
 def leaves_under(outputs: Iterable[Any]) -> list[Tensor]:
     """The tensors into which a backward from these outputs accumulates gradients."""
     leaves = [output for output in outputs if isinstance(output, Tensor) and output.grad_fn is None]
-    pending = [getattr(output, "grad_fn", None) or getattr(output, "node", None) for output in outputs]
+    pending: list[Any] = [getattr(output, "grad_fn", None) or getattr(output, "node", None) for output in outputs]
     seen = {None}
     while pending:
         node = pending.pop()
         if node not in seen:
             seen.add(node)
-            edges = node.next_functions  # type: ignore[union-attr]
+            edges = node.next_functions
             if edges:
                 for following, _ in edges:
                     pending.append(following)
             elif hasattr(node, "variable"):
-                leaves.append(node.variable)  # type: ignore[union-attr]
+                leaves.append(node.variable)
     return leaves
 
 

@@ -126,7 +126,7 @@ def means_undefined(birth: Birth) -> bool:
 
 
 def is_inside_a_guard(stack: Stack) -> bool:
-    """`nanquantile` sorts and `isclose` compares, and only their parts reach us. `(x > 0) & x.isfinite()` is as safe."""
+    """`nanquantile` sorts and `isclose` compares, and only their parts reach us. `(x > 0) & x.isfinite()` is safe."""
     for place in stack.places:
         if _GUARD_CALL.search(source.statement_text(place)):
             return True

@@ -1,5 +1,6 @@
 """The ways to take values out of a tensor that dispatch no operation."""
 
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -24,4 +25,4 @@ def watch_reads(runtime: "Runtime", patches: Patches) -> None:
         return read
 
     for name, how in _READERS.items():
-        patches.wrap(torch.Tensor, name, lambda original, how=how: watching(how, original))  # type: ignore[misc]
+        patches.wrap(torch.Tensor, name, partial(watching, how))

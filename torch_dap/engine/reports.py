@@ -41,6 +41,14 @@ def origin_lines(origin: Origin, trail: Trail, scope: Scope, step: int) -> list[
     return lines + table(rows)
 
 
+def operation_lines(place: Place | None, at: Place | None, forward_op: str | None, cause: str) -> list[str]:
+    if forward_op:
+        where = quoted(f"In the backward of {forward_op} at {place}", place)
+    else:
+        where = quoted(f"It ran at {place}", place) if place != at else f"  {source.text_of(place) if place else ''}"
+    return [line for line in (where, f"  {cause}") if line.strip()]
+
+
 def outside_lines(birth: Birth) -> list[str]:
     if birth.is_unseen:
         return ["It came from outside the scope: it was there before watching began."]

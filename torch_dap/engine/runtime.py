@@ -1,7 +1,7 @@
 """The part of the engine that needs torch: it owns the other parts, and routes operations among them."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from time import perf_counter
 from traceback import walk_tb
 from typing import TYPE_CHECKING, Any
@@ -10,15 +10,17 @@ import torch
 
 from ..tensors import torch_internals as internals
 from . import policy
+from .arrivals import Arrivals
 from .backward import BackwardHooks
+from .births import Births
 from .delivery import Delivery
 from .dispatch import Mode, is_clean
 from .failures import Failures
+from .fittings import Fittings
 from .gutter import Gutter
 from .harm import Harm
 from .harm_hits import HarmHits, origin_of
 from .hits import Hit, Origin
-from .imports import when_imported
 from .ledger import Ledger
 from .modules import ModuleNames
 from .op_table import OpInfo
@@ -27,10 +29,8 @@ from .operation_hits import OperationHits
 from .optimizers import OptimizerHooks
 from .origins import Before, Origins
 from .parameter_hits import ParameterHits
-from .patches import Function, Patches
 from .plan import Plan
 from .ranks import Ranks
-from .reads import watch_reads
 from .sampling import Sampling
 from .scaling import Scaling
 from .scope import Scope
@@ -47,10 +47,6 @@ if TYPE_CHECKING:
     from .core import Engine
 
 _MOST_NODES_OF_AN_OPERATION = 4
-_RAN_EAGERLY = (
-    "code under torch.compile runs eagerly while its operations are watched, and compiles again afterwards. "
-    'To keep it compiled, use check "step".'
-)
 
 
 class Runtime:
@@ -65,8 +61,9 @@ class Runtime:
         self.faults = Faults(engine)
         self.is_watching = False
         self.ledger = Ledger()
-        self.origins = Origins(self.ledger)
-        self.origins.missed_some = is_late
+        self.births = Births()
+        self.arrivals = Arrivals(self.ledger, self.births, missed_some=is_late)
+        self.origins = Origins(self.ledger, self.births, self.arrivals)
         self.modules = ModuleNames(engine.clock)
         self.sites = Sites(self.modules)
         self.threads = Threads(engine, lambda state: Mode(self, state))
@@ -84,7 +81,7 @@ class Runtime:
         self.scaling = Scaling(self)
         self.backward_hooks = BackwardHooks(self)
         self.optimizer_hooks = OptimizerHooks(self)
-        self._training_patches, self._watching_patches, self._read_patches = Patches(), Patches(), Patches()
+        self._fittings = Fittings(self)
 
     def shield(self) -> Shield:
         """The setting for all our work in the program's threads."""
@@ -100,15 +97,11 @@ class Runtime:
     # Switching on and off
 
     def adopt(self, plan: Plan) -> None:
-        """Makes torch carry what the plan needs, and nothing else."""
         if not plan.needs_mode:
-            self.origins.forget()
+            self.arrivals.forget()
             self.harm.forget()
         self.is_watching = plan.needs_mode
-        if not self.optimizer_hooks.is_running:
-            _switch(self._training_patches, not self.engine.is_idle, self._hook_training)
-        _switch(self._watching_patches, plan.needs_mode, self._make_way_for_mode)
-        _switch(self._read_patches, plan.needs_mode and plan.wants_harm, lambda patches: watch_reads(self, patches))
+        self._fittings.fit(plan)
         self.threads.greet_new_threads(plan.may_need_mode)
         self.gutter.keep_only(plan.each_operation)
         self.watcher.begin(plan.watches)
@@ -123,27 +116,6 @@ class Runtime:
     def begin_step(self) -> None:
         self.threads.begin_step()
         self.sync_thread(step_begins=True)
-
-    def _hook_training(self, patches: Patches) -> None:
-        for hooks in (self.backward_hooks, self.optimizer_hooks, self.scaling):
-            hooks.install(patches)
-
-    def _make_way_for_mode(self, patches: Patches) -> None:
-        def run_compiled_code_eagerly() -> None:
-            with self.faults:
-                patches.on_undo(internals.EagerStance(lambda: self.engine.notice(_RAN_EAGERLY)).end)
-
-        def around_exit(original: Function) -> Function:
-            def leave_inference_mode(*args: Any) -> Any:
-                result = original(*args)
-                if not torch.compiler.is_compiling() and self.sees_program():
-                    internals.restore_dispatch_to_modes()
-                return result
-
-            return leave_inference_mode
-
-        patches.on_undo(when_imported(internals.COMPILER_MODULE, run_compiled_code_eagerly))
-        patches.wrap(torch.inference_mode, "__exit__", around_exit)
 
     # Called by the mode
 
@@ -167,12 +139,13 @@ class Runtime:
 
     def note_write(self, state: ThreadState, info: OpInfo, args: Any, kwargs: Any) -> None:
         try:
+            target = kwargs.get(info.writes[0], args[0] if args else None)
             may_be_saved = state.forward_sites and state.backward_frame is None
             if may_be_saved and (torch.is_grad_enabled() or not state.in_optimizer):
-                self.failures.note_write(state, info, kwargs.get(info.writes[0], args[0] if args else None))
-            if self.origins.missed_some and not self.origins.has_vetted(args):
+                self.failures.note_write(state, info, target)
+            if info.scans and self.arrivals.missed_some and not self.arrivals.has_vetted(target):
                 with self.shield():
-                    self.origins.vet(Operation(self, state, info, args, kwargs))
+                    self.arrivals.vet(Operation(self, state, info, args, kwargs))
         except Exception as error:
             self.engine.fault(error)
 
@@ -268,10 +241,3 @@ class Runtime:
                 places = (place_of(f, line) for f, line in raised_through if next(program_frames(f), None) is f)
                 return self.delivery.choose(self.harm_hits.offers(injury, state, Stack(tuple(places))))
         return None
-
-
-def _switch(patches: Patches, wanted: bool, install: Callable[[Patches], None]) -> None:
-    if wanted and not patches:
-        install(patches)
-    elif not wanted:
-        patches.undo()

@@ -68,11 +68,11 @@ class Scaling:
             if isinstance(outputs, Tensor) and outputs.numel() == 1 and not self._runtime.is_watching:
                 with self._runtime.shield():
                     self._unscaled = outputs.detach()
-            self._runtime.origins.is_scaling = True
+            self._runtime.births.is_scaling = True
             try:
                 return original(scaler, outputs, *args, **kwargs)
             finally:
-                self._runtime.origins.is_scaling = False
+                self._runtime.births.is_scaling = False
 
         return scale
 

@@ -22,6 +22,11 @@ def can_be_nonfinite(tensor: Tensor) -> bool:
 
 def all_finite(tensors: Sequence[Tensor]) -> bool:
     """True proves it. False may only mean that a sum overflowed: `kinds_of_each` then has the last word."""
+    return math.isfinite(sum(read(sums_of(tensors))))
+
+
+def sums_of(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Of those that could hold a NaN."""
     totals = []
     was_enabled = torch.is_grad_enabled()
     set_grad_enabled(False)  # Cheaper than `no_grad`, or detaching each, and this runs in every step.
@@ -34,7 +39,7 @@ def all_finite(tensors: Sequence[Tensor]) -> bool:
                 totals.append(values.sum() if values.dtype in SUMMABLE else values.sum(dtype=torch.float32))
     finally:
         set_grad_enabled(was_enabled)
-    return math.isfinite(sum(read(totals)))
+    return totals
 
 
 def kinds_of(tensor: Tensor) -> int:

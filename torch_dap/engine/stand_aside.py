@@ -44,8 +44,8 @@ class StandAside:
             return
         if type(optimizer) not in _TAME_OPTIMIZERS or state.mode is None or has_other_step_hooks(optimizer):
             return
-        suspicion, self._suspicion[optimizer] = self._suspicion.get(optimizer), runtime.origins.suspicious_activity
-        if suspicion != runtime.origins.suspicious_activity or not all(map(_is_tame, optimizer.param_groups)):
+        suspicion, self._suspicion[optimizer] = self._suspicion.get(optimizer), runtime.ledger.suspicious_activity
+        if suspicion != runtime.ledger.suspicious_activity or not all(map(_is_tame, optimizer.param_groups)):
             return
         is_safe = False
         with runtime.shield():
@@ -78,7 +78,6 @@ class StandAside:
         for parameter in parameters:
             kinds = kinds_of(parameter)
             runtime.ledger.record(parameter, {kind: trail for kind in KINDS if kind & kinds})
-        runtime.origins.activity += 1
 
 
 def _is_tame(group: dict[str, Any]) -> bool:

@@ -39,6 +39,8 @@ class ThreadState:
         self.curiosity = 0
         self.backward_frame: FrameType | None = None
         self.in_optimizer = False
+        #: For the targets of the last in-place operation that was vetted, by `id`: its count, and their sums before it.
+        self.sums_before: dict[int, tuple[int, list[torch.Tensor]]] = {}
         #: The non-finite value that was tested last, and the one passed on last: its kind, its trail, `count` then.
         self.last_tested: tuple[int, Trail, int] | None = None
         self.last_passed_on: tuple[int, Trail, int] | None = None

@@ -129,7 +129,7 @@ class Watcher:
         origin = operation.origin() if operation else None
         hit = self._runtime.delivery.hit(trigger.text, what, filter(str.strip, details), at, origin, tensor)
         others = operation.live_operands()[0] if operation and not operation.info.is_paired else ()
-        hit.inputs = (before, *(each for each in others if not (operation and operation.overwrote(each.value))))  # type: ignore[arg-type]
+        hit.inputs = (before, *(each for each in others if not (operation and operation.overwrote(each.value))))
         hit.outputs = (after,)
         return hit
 

@@ -273,7 +273,7 @@ class EagerStance:
     on_eager_call: Callable[[], None]
 
     def __post_init__(self) -> None:
-        self._frames = sys.modules[COMPILED_REGION_MODULE]
+        self._frames: Any = sys.modules[COMPILED_REGION_MODULE]
         self._before = self._frames._stance
         self._choose_before = self._frames._callback_from_stance
         # Assigned, since `set_stance` refuses to be called from a compiled function such as a training step.

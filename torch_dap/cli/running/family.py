@@ -14,7 +14,7 @@ from typing import Any
 from ...engine.imports import when_imported
 
 #: Ignored by default and seldom used, unlike SIGUSR1 and SIGUSR2, which job schedulers send. Windows has none.
-SUMMONS: int | None = getattr(signal, "SIGURG", None)
+SUMMONS: signal.Signals | None = getattr(signal, "SIGURG", None)
 
 
 @dataclass

@@ -60,13 +60,14 @@ class _MainStop(Stop):
     """Comes again if it is dropped, by a bare `except` or by TorchScript, which replaces what is raised inside it."""
 
     # No Python code, or the signal's handler would run inside the finalizer, where what it raises is ignored.
-    __del__ = staticmethod(partial(_thread.interrupt_main, SUMMONS) if SUMMONS else lambda: None)  # type: ignore[assignment]
+    __del__ = staticmethod(partial(_thread.interrupt_main, SUMMONS) if SUMMONS else lambda: None)
 
 
 def join(settings: dict[str, Any]) -> None:
     """In a spawned child."""
     if _current is None:
-        Session(RunSettings(**settings | {"family": Family(**settings["family"])})).start()
+        family = Family(**settings.pop("family"))
+        Session(RunSettings(**settings, family=family)).start()
 
 
 class Session:
