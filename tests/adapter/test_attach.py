@@ -99,6 +99,7 @@ def test_run_listen_waits_at_a_hit_and_lands_on_the_live_line():
             assert (stop.reason, stop.is_at("backward"), stop.console("step")) == ("exception", True, "2")
             assert stop.hit["origin"]["line"] == line_of(VAE, "origin")
             assert "Operation" in stop.scopes()
+            assert stop.step("next").reason == "step"
 
 
 def test_attaching_to_nothing_says_so():

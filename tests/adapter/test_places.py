@@ -36,6 +36,19 @@ def test_a_gutter_condition_applies_to_its_line_only(playground):
     assert playground.run_step() == []
 
 
+def test_variables_are_shown_at_a_stop_inside_a_tensor_literal(playground):
+    playground.set_lines({"tag": "literal", "condition": "tensor: numel == 2"})
+    stop = playground.go()
+    assert stop.locals()["x"]["value"].startswith("f32[3,4] all 1")
+    assert stop.scope("Operation")["output"]["value"].startswith("f32[2]")
+
+
+def test_two_shape_conditions_in_one_statement_both_stop(playground):
+    first = line_of(PLAYGROUND, "shaped")
+    playground.set_lines(*({"line": line, "condition": "tensor: shape == (6,)"} for line in (first, first + 1)))
+    assert playground.run_step() == [(first, "breakpoint"), (first + 1, "breakpoint")]
+
+
 def test_a_bare_word_in_the_gutter_is_a_tensor_condition(playground):
     playground.set_lines({"tag": "guarded", "condition": "NaN"}, {"tag": "large", "condition": "nan"})
     assert playground.run_step() == [at("guarded", "breakpoint")]
@@ -43,7 +56,8 @@ def test_a_bare_word_in_the_gutter_is_a_tensor_condition(playground):
 
 def test_a_gutter_condition_sees_callees_and_backward(playground):
     playground.set_lines({"tag": "forward", "condition": "tensor: op == 'softmax' and module == 'blocks.1'"})
-    assert playground.go().hit["origin"]["line"] == line_of(PLAYGROUND, "softmax")
+    stop = playground.go()
+    assert stop.line == stop.hit["origin"]["line"] == line_of(PLAYGROUND, "softmax")
     assert playground.run_step() == []
     playground.set_lines({"tag": "softmax", "condition": "tensor: phase == 'backward' and module == 'blocks.0'"})
     stop = playground.go()

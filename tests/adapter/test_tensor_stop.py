@@ -61,6 +61,8 @@ def test_the_origin_follows_the_live_stack_under_a_label(harm):
         "evaluate", expression=operand["evaluateName"], frameId=origin[0]["id"], context="watch"
     )
     assert watched["result"] == operand["value"]
+    with pytest.raises(Refused, match="frame has ended"):
+        harm.client.request("evaluate", expression="loss", frameId=origin[0]["id"], context="hover")
 
 
 def test_pages_of_the_stack_join_up(harm):

@@ -138,6 +138,14 @@ FAULTS = {
         torch.func.grad(inner)(torch.zeros(2, requires_grad=True)).tolist()  # HARM
         """,
     ),
+    "a list of losses": (
+        "log of a negative number",
+        """
+        losses = [(x * torch.ones(2)).log().mean() for x in (-1, 1)]  # ORIGIN
+        average = torch.tensor(losses).mean()
+        print(average)  # HARM
+        """,
+    ),
     "a deep copy": (
         "0/0",
         """

@@ -113,7 +113,7 @@ def test_a_replacement_is_reported_and_followed(replace):
         watch(seen, get_engine().target_of(model.weight, "weight"))
         replace(model)
         model.weight.data.add_(1)
-    assert [hit.headline.split()[2] for hit in seen.hits] == ["replaced,", "written"]
+    assert [hit.headline.replace("found ", "").split()[2] for hit in seen.hits] == ["replaced", "written"]
 
 
 def test_a_watch_on_a_gradient_sees_it_set_and_accumulated():
@@ -124,7 +124,7 @@ def test_a_watch_on_a_gradient_sees_it_set_and_accumulated():
             model(torch.ones(2)).backward()
         model.zero_grad()
         model(torch.ones(2)).backward()
-    assert [hit.headline.split()[2] for hit in seen.hits] == ["set,", "written", "set,"]
+    assert [hit.headline.replace("found ", "").split()[2] for hit in seen.hits] == ["set", "written", "set"]
 
 
 def test_a_watch_on_a_module_covers_its_buffers():
@@ -137,22 +137,20 @@ def test_a_watch_on_a_module_covers_its_buffers():
     assert [hit.headline.split()[0] for hit in seen.hits] == ["norm.running_mean"]
 
 
-def test_a_lasting_name_binds_to_the_same_parameter_of_a_new_model():
+def test_a_lasting_name_binds_to_the_same_model_of_a_new_run_and_not_to_its_twin():
     def build():
         return nn.Sequential(nn.Linear(2, 7), nn.Linear(7, 1))
 
     with watching():
-        old = build()
-        name = get_engine().target_of(old[1].weight, "w").lasting_name
-        del old
+        student, teacher = build(), build()
+        name = get_engine().target_of(teacher[1].weight, "w").lasting_name
+    student, teacher = build(), build()
     with watching() as seen, torch.no_grad():
         watch(seen, get_engine().target_named(name))
-        other, model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 1)), build()
-        for each in (other, model):
-            each(torch.ones(2))
-            each[0].weight.zero_()
-            each[1].weight.zero_()
-    assert [hit.outputs[0].summary for hit in seen.hits] == ["f32[1,7] all 0"]
+        student(torch.ones(2))
+        for value, layer in enumerate([*student, *teacher]):
+            layer.weight.fill_(value)
+    assert [hit.outputs[0].summary for hit in seen.hits] == ["f32[1,7] all 3"]
 
 
 @pytest.mark.parametrize("value", [3, torch.empty(2, device="meta"), nn.ReLU()])

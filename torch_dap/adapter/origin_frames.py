@@ -4,6 +4,7 @@ import itertools
 from dataclasses import dataclass
 
 from .framing import Json
+from .peer import RequestError
 
 # debugpy counts its own ids up from 1.
 _FIRST_ID = 2**30
@@ -33,9 +34,11 @@ class OriginFrames:
         return self._frames.get(frame_id)
 
     def redirect(self, arguments: Json) -> None:
-        """Points a request in one of these frames at the stop's top frame."""
+        """Points a request in one of these frames at the stop's top frame, unless its answer would mislead."""
         frame_id = arguments.get("frameId")
         if isinstance(frame_id, int) and frame_id in self._frames:
+            if not str(arguments.get("expression", ".")).lstrip().startswith((".", "__operation__")):
+                raise RequestError("This frame has ended, and its variables with it. Select a frame above the origin.")
             arguments["frameId"] = self._frames[frame_id].live_frame_id
 
     def clear(self) -> None:

@@ -30,4 +30,4 @@ def after(file: str, line: int, frame: FrameType, callback: Callable[[], None]) 
         callback()
         return True
 
-    line_events.wait_for_line(threading.get_ident(), (frame.f_code, span), [frame], check)
+    line_events.wait_for_line(threading.get_ident(), callback, [frame], check)

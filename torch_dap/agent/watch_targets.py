@@ -67,7 +67,9 @@ def keep_only(data_ids: set[str]) -> None:
 
 
 def _offer(target: Any) -> dict[str, Any]:
-    lasting = target.lasting_name is not None
+    namesake = _offered.get(_LASTING + (target.lasting_name or ""))
+    # Two models that no variable tells apart would share one name.
+    lasting = target.lasting_name is not None and (namesake is None or namesake.owner() in (None, target.owner()))
     data_id = _LASTING + target.lasting_name if lasting else f"tensor:{secrets.token_hex(8)}"
     _offered.pop(data_id, None)
     _offered[data_id] = target

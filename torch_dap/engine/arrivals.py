@@ -58,7 +58,7 @@ class Arrivals:
 
     def adopt(self, operation: Operation, tensor: Tensor) -> Trails:
         """Gives trails to what an operand holds that no operation was seen to put there."""
-        return self._record(operation, tensor, Nature.UNSEEN if self.missed_some else Nature.DATA)
+        return self._record(operation, tensor, kinds_of(tensor), Nature.UNSEEN if self.missed_some else Nature.DATA)
 
     def admit(self, operation: Operation) -> None:
         tensor = operation.result
@@ -68,8 +68,15 @@ class Arrivals:
         if memory is None or (operation.name == "set" and memory.untyped_storage().filename):
             return  # A mapped checkpoint may be larger than memory. Its values are met when they are used.
         owns_its_memory = operation.name != "set" and memory.untyped_storage().resizable()
-        is_literal = owns_its_memory and policy.is_written_as_nan(operation.stack)
-        self._record(operation, tensor, Nature.DELIBERATE if is_literal else Nature.DATA)
+        kinds = kinds_of(tensor)
+        if not kinds:
+            return
+        if owns_its_memory and policy.is_written_as_a_literal(operation.stack):
+            self._record(operation, tensor, kinds, Nature.DELIBERATE)
+        elif owns_its_memory and (copied := self._ledger.trails_of_scalars(kinds)):
+            self._ledger.record(tensor, copied)  # `torch.tensor(losses)` reads them without dispatching anything.
+        else:
+            self._record(operation, tensor, kinds, Nature.DATA)
 
     def allocate(self, operation: Operation) -> None:
         if isinstance(operation.result, Tensor) and operation.result.numel():
@@ -107,8 +114,7 @@ class Arrivals:
         presumed = self._ledger.presumed_of(destination)
         return presumed is not None and presumed.birth.nature is Nature.RECEIVED and not self._ledger.knows(source)
 
-    def _record(self, operation: Operation, tensor: Tensor, nature_of_nan: Nature) -> Trails:
-        kinds = kinds_of(tensor)
+    def _record(self, operation: Operation, tensor: Tensor, kinds: int, nature_of_nan: Nature) -> Trails:
         trails: Trails = {}
         if kinds & INF:
             loaded = birth_at(operation, Nature.DELIBERATE, "an Inf came in here, as a literal or with data")

@@ -107,6 +107,9 @@ class Engine:
         old, new = set(old), tuple(new)
         for trigger in new:
             self._vet(trigger)
+            for twin in self.triggers:  # An editor that joins a run must not repeat what the run has just said.
+                if (twin.text, twin.line) == (trigger.text, trigger.line) and not (twin.is_guard or trigger.is_guard):
+                    trigger.spoken |= twin.spoken
         with self._lock:
             self.triggers = (*(trigger for trigger in self.triggers if trigger not in old), *new)
         self._replan()

@@ -18,12 +18,9 @@ class Gutter:
         self._latest: dict[tuple[Trigger, int, int], Operation] = {}
 
     def covers(self, trigger: Trigger, stack: Stack) -> bool:
-        return self.place_in(trigger, stack) is not None
-
-    def place_in(self, trigger: Trigger, stack: Stack) -> Place | None:
         if trigger.line not in stack.memo:
-            stack.memo[trigger.line] = next((place for place in stack.places if _is_on_line(trigger, place)), None)
-        return stack.memo[trigger.line]  # type: ignore[no-any-return]
+            stack.memo[trigger.line] = any(_is_on_line(trigger, place) for place in stack.places)
+        return bool(stack.memo[trigger.line])
 
     @staticmethod
     def wants_last_result(trigger: Trigger) -> bool:

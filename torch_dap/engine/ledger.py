@@ -3,12 +3,13 @@
 import weakref
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor, UntypedStorage
 
 from . import policy
 from .regions import Region
 from .scans import can_be_nonfinite, kinds_of, memory_of
-from .trails import KINDS, NEGATIVE_INF, Trail, Trails
+from .trails import KINDS, NEGATIVE_INF, Nature, Trail, Trails
 
 _MAX_PARTS = 8
 
@@ -107,6 +108,18 @@ class Ledger:
         if entry is None or not entry.parts:
             return {}
         return {kind: trail for kind, trail in self.trails_of(tensor).items() if trail is not entry.presumed}
+
+    def trails_of_scalars(self, kinds: int) -> Trails:
+        """Of the newest computed scalars that are alive, if there is one of each of these kinds."""
+        found: Trails = {}
+        for entry in list(self.entries.values()):
+            storage = entry.reference()
+            if entry.is_exact and storage is not None and storage.nbytes() <= torch.float64.itemsize:
+                trails = entry.parts[0][1].items()
+                found |= {
+                    kind: trail for kind, trail in trails if kind & kinds and trail.birth.nature is Nature.COMPUTED
+                }
+        return found if sum(found) == kinds else {}
 
     def copy_bytes(self, source: Tensor, destination: Tensor) -> None:
         """`deepcopy` copies a storage as bytes."""

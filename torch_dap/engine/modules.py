@@ -93,6 +93,9 @@ class ModuleNames:
     def path_of(self, module: Module) -> str:
         return self._tree_holding(module).path_of(module, self._clock.step) or ""
 
+    def root_of(self, module: Module) -> Module | None:
+        return self._tree_holding(module).root()
+
     def members(self) -> Iterator[tuple[str, Module, str, Tensor]]:
         """Each known parameter and buffer: its full name, its owner, its name there, and itself."""
         for root in self.roots():

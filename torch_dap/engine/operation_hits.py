@@ -166,8 +166,6 @@ class OperationHits:
         origin = operation.origin(scope)
         origin = origin and replace(origin, inputs=inputs, outputs=outputs)
         place, at = scope.blame(operation.stack), scope.blame(operation.live_stack)
-        if trigger.line:
-            at = self._runtime.gutter.place_in(trigger, operation.live_stack) or at
         if trigger.condition is None:
             what = operation.name
         elif trigger.condition.needs_birth:

@@ -75,7 +75,7 @@ OPERATIONS_AFTER_A_TEST = 16
 
 _GUARD_CALL = re.compile(r"\b(nan(quantile|median)|isclose|allclose|assert_close|isfinite|isnan)\(")
 _NUMPY_GUARD_CALL = re.compile(r"\b(np|numpy)\.nan\w+\(")
-_NAN_LITERAL = re.compile(r"\bnan\b", re.IGNORECASE)
+_LITERAL = re.compile(r"\b(nan|inf)\b", re.IGNORECASE)
 _RAISED_ON_VALUES = re.compile(
     r"\b(nans?|infs?|infinity|non-?finite|not finite|between 0 and 1|positive-definite|singular|converge|overflow)\b"
     r"|probabilit|invalid multinomial|std >= 0|p_in >= 0|lambda",
@@ -145,9 +145,9 @@ def hides_a_birth(op: str, stack: Stack) -> bool:
     return op == "where" and any("logdet(" in source.statement_text(place) for place in stack.places[:1])
 
 
-def is_written_as_nan(stack: Stack) -> bool:
+def is_written_as_a_literal(stack: Stack) -> bool:
     """`torch.tensor(float("nan"))` and `torch.tensor(array)` are the same operation."""
-    return bool(stack.places and _NAN_LITERAL.search(source.statement_text(stack.places[0])))
+    return bool(stack.places and _LITERAL.search(source.statement_text(stack.places[0])))
 
 
 def is_about_values(error: BaseException) -> bool:

@@ -71,15 +71,17 @@ class Targets:
             raise ValueError(f"{label} has no parameters or buffers to watch")
         self._modules.search([module])
         target = MemberTarget(label, module, "", is_grad=False)
-        target.lasting_name = lasting_name("module", module, "", self._modules.path_of(module))
+        target.lasting_name = lasting_name(
+            "module", self._modules.root_of(module), module, "", self._modules.path_of(module)
+        )
         return target
 
     def _of_member(self, tensor: Tensor, label: str, as_grad: bool) -> Target | None:
         for path, owner, name, member in self._modules.members():
             if member is tensor or (isinstance(member, Parameter) and member.grad is tensor):
                 is_grad = as_grad or member is not tensor
-                target = MemberTarget(label, owner, name, is_grad)
-                target.lasting_name = lasting_name("grad" if is_grad else "member", owner, name, path)
+                target, kind = MemberTarget(label, owner, name, is_grad), "grad" if is_grad else "member"
+                target.lasting_name = lasting_name(kind, self._modules.root_of(owner), owner, name, path)
                 return target
         return None
 

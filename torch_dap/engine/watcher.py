@@ -75,7 +75,7 @@ class Watcher:
             for label, tensor, old in replaced:
                 facts = _ReplacementFacts(tensor, self._engine.step, self._engine.rank)
                 if self._runtime.delivery.holds(trigger.condition, facts):
-                    what = f"{label} was {'replaced' if old.storage else 'set'}, as seen"
+                    what = f"{label} was found {'replaced' if old.storage else 'set'}"
                     before = Operand("before", old.summary)
                     offers.append((trigger, self._hit(trigger, what, before, tensor, None)))
                     break

@@ -6,7 +6,7 @@ A name that is missing is replaced by a stand-in that raises, and `missing` says
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache, reduce
 from types import CodeType
@@ -107,13 +107,13 @@ def is_being_traced() -> bool:
 @contextmanager
 def without_transforms() -> Iterator[None]:
     """Switches off the JIT's tracer, the transforms of `torch.func` and autocast."""
-    tracing_state = _tracing_state()
-    _set_tracing_state(None)
-    try:
+    with ExitStack() as undo:
+        # Only when there is one: inside `torch.tensor`, where a stop can be, setting it fails an assertion.
+        if (tracing_state := _tracing_state()) is not None:
+            _set_tracing_state(None)
+            undo.callback(_set_tracing_state, tracing_state)
         with _without_functorch(), _without_autocast():
             yield
-    finally:
-        _set_tracing_state(tracing_state)
 
 
 def restore_dispatch_to_modes() -> None:

@@ -35,7 +35,7 @@ def one_step(i):
         x.t().reshape(2, 6).sum(0)
     )
     guarded = torch.nan_to_num((x - 1) / (x - 1))  # @guarded
-    bad = torch.tensor([1.0, float("nan") if i % 2 else 2.0])
+    bad = torch.tensor([1.0, float("nan") if i % 2 else 2.0])  # @literal
     table[0].add_(1)  # @first_row
     table.view(-1)[4:].mul_(2)  # @second_row
     describe(large)  # @describe
