@@ -86,6 +86,7 @@ def watching(*conditions, check="op", **scope):
         engine.remove(*engine.triggers)
         engine.stop()
         engine.sync_thread()
+        engine.clock.reset()
         engine.check, engine.notice = "op", notice
     assert not [text for text in seen.notices if "fault in torch-dap" in text]
 

@@ -8,13 +8,12 @@ class Clock:
     def __init__(self, on_step_ended: Callable[[int], None]) -> None:
         self._on_step_ended = on_step_ended
         self._paused_at: object = None
-        self._was_told_since_pause = False
         self.reset()
 
     def reset(self) -> None:
         self.step = 0
         self._leader: Callable[[], object] = lambda: None
-        self._is_manual = False
+        self._is_manual = self._was_told_since_pause = False
         #: The count was carried over from an earlier guard, on a guess that this is the same loop.
         self._is_borrowed = False
 

@@ -2,6 +2,7 @@
 
 import math
 import reprlib
+import sys
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -21,6 +22,7 @@ from .trails import INF, NAN, Birth
 if TYPE_CHECKING:
     from .operation import Operation, Output
 
+_FSDP = "torch.distributed.fsdp"
 _STATISTICS = frozenset(
     "nan inf nonfinite nan_count inf_count min max absmax absmin mean std rms norm zeros within".split()  # noqa: SIM905
 )
@@ -117,9 +119,15 @@ class SubjectFacts(TensorFacts):
             return False
         if info.name.startswith("resize") or (info.name == "set" and self.t.dtype is torch.uint8):
             return False
+        if info.role is Role.VIEW and _FSDP in sys.modules and self._is_run_by_fsdp():
+            return False
         if info.role is Role.ARITHMETIC and not info.writes_some:
             return (type(self.t) is Tensor and not self.t.is_meta) or self.statistics.has_values
         return not self.operation.runtime.ledger.presumed_of(self.t) and stored(self.t) is not None
+
+    def _is_run_by_fsdp(self) -> bool:
+        """It allocates by resizing storages, which dispatches nothing, and makes views before it fills them."""
+        return any(place.python_module.startswith(_FSDP) for place in self.operation.live_stack.places[:1])
 
 
 class ParameterFacts(TensorFacts):

@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache, reduce
 from types import CodeType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -273,7 +273,7 @@ class EagerStance:
     on_eager_call: Callable[[], None]
 
     def __post_init__(self) -> None:
-        self._frames: Any = sys.modules[COMPILED_REGION_MODULE]
+        self._frames = cast(Any, sys.modules[COMPILED_REGION_MODULE])
         self._before = self._frames._stance
         self._choose_before = self._frames._callback_from_stance
         # Assigned, since `set_stance` refuses to be called from a compiled function such as a training step.
