@@ -1,11 +1,13 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from torch_dap.tensors.statistics import Statistics
+from torch_dap.trace.recording import measure as measuring
 from torch_dap.trace.recording.measure import derived, measure
 from torch_dap.trace.schema import Measures
 
@@ -59,13 +61,22 @@ TENSORS = {
     "many zeros": lambda: torch.zeros(9000),
     "many and constant": lambda: torch.full((9000,), 0.1),
     "many, tiny and far from zero": lambda: noise(9000) * 1e-19 + 1e-14,
+    "zeros of both signs": lambda: noise(9000).round(),
+    "negative zeros beside positives": lambda: noise(9000).relu().where(noise(9000) > 0, -0.0),
+    "a block of zeros first": lambda: torch.cat([torch.zeros(200_000), noise(9000)]),
+    "a NaN in the last block": lambda: torch.cat([noise(200_000), torch.tensor([math.nan])]),
+    "lazily negated": lambda: torch.complex(noise(9000), noise(9000) + 1).conj().imag,
+    "a slice": lambda: noise(20_000)[777:15_000],
     "booleans": lambda: noise(300) > 0,
     "parameter": lambda: torch.nn.Parameter(noise(4, 4)),
 }
 
 
 @pytest.mark.parametrize("name", TENSORS)
-def test_measures_are_the_statistics_that_a_live_condition_reads(name):
+@pytest.mark.parametrize("has_numpy", [True, False])
+def test_measures_are_the_statistics_that_a_live_condition_reads(name, has_numpy, monkeypatch):
+    if not has_numpy:
+        monkeypatch.setattr(measuring, "host", None)
     tensor = TENSORS[name]()
     measures, live = measure(tensor), Statistics(tensor)
     for word in Measures._fields[:-1]:
@@ -137,3 +148,20 @@ def test_measuring_changes_neither_the_tensor_nor_the_random_state():
     assert inside == measure(tensor.view(300, 300).t())
     assert torch.equal(tensor, copy)
     assert torch.equal(state, torch.get_rng_state())
+
+
+def test_a_measured_tensor_can_still_grow():
+    tensor = noise(9000)
+    measure(tensor)
+    assert tensor.resize_(18_000).numel() == 18_000
+
+
+@pytest.mark.parametrize("count", [100, 9000])
+def test_measuring_does_not_trip_numpy_errors_that_the_program_switched_on(count):
+    underflowing, signalling = noise(count).double(), noise(count)
+    underflowing[::2] *= 1e-200
+    signalling.view(torch.int32)[3] = 0x7F800001
+    with np.errstate(all="raise"):
+        assert measure(underflowing).max == underflowing.max()
+        assert measure(signalling).nan_count == 1
+        assert set(np.geterr().values()) == {"raise"}
