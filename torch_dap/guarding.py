@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _AGENT_PACKAGE = "_torch_dap"
+_MISSING: Any = object()
 
 
 class TensorBreak(Exception):
@@ -32,8 +33,8 @@ class TensorBreak(Exception):
         super().__init__(hit if isinstance(hit, str) else hit.message)
         self.hit = cast("Hit", None if isinstance(hit, str) else hit)
 
-    def __reduce__(self) -> tuple[type["TensorBreak"], tuple[str]]:
-        return TensorBreak, (str(self),)
+    def __reduce__(self) -> tuple[type["TensorBreak"], tuple[Hit | str]]:
+        return TensorBreak, (self.hit.as_plain_data() if self.hit else str(self),)
 
 
 def step() -> None:
@@ -124,7 +125,11 @@ class guard:
         if hit is not None and hit.triggers[0] in triggers:
             raise TensorBreak(hit) from error
 
-    def __call__(self, function: _Function) -> _Function:
+    def __call__(self, function: _Function = _MISSING, *more: object, **named: object) -> _Function:
+        if more or named or not callable(function):
+            raise TypeError("a guard decorates a function, and needs its parentheses: @guard()")
+        if inspect.isclass(function):
+            raise TypeError(f"a guard on {function.__name__} would watch only its constructor; put it on a method")
         if inspect.isgeneratorfunction(function) or inspect.iscoroutinefunction(function):
             raise TypeError(f"{function.__name__} runs after it has returned; put `with guard(...)` inside it instead")
 

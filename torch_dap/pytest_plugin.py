@@ -1,8 +1,12 @@
 """`pytest --torch-dap CONDITION`. Without the option nothing more is imported and no hook runs."""
 
 from collections.abc import Generator
+from typing import TYPE_CHECKING
 
 import pytest
+
+if TYPE_CHECKING:
+    from .engine.hits import Hit
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -34,8 +38,26 @@ class _GuardEachTest:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self) -> Generator[None, object, object]:
         from .engine.core import get_engine
-        from .guarding import guard
+        from .engine.stacks import without_our_frames
+        from .guarding import TensorBreak, guard
+
+        __tracebackhide__ = True
+        breaks: list[TensorBreak] = []
+
+        class Remembering(guard):
+            def _on_hit(self, hit: "Hit") -> None:
+                try:
+                    super()._on_hit(hit)
+                except TensorBreak as error:
+                    breaks.append(error)
+                    raise
 
         get_engine().clock.reset()
-        with guard(*self._conditions):
-            return (yield)
+        try:
+            with Remembering(*self._conditions):
+                result = yield
+            if breaks:  # The test swallowed it, or it ended only a thread.
+                raise breaks[0]
+        except TensorBreak as error:
+            raise error.with_traceback(without_our_frames(error.__traceback__)) from error.__cause__
+        return result

@@ -66,7 +66,7 @@ def test_a_module_is_watched_through_its_parameters(playground):
     assert set(playground.run_step()) == set(at("update"))
 
 
-@pytest.mark.parametrize("expression", ["i", "nothing", "x +"])
+@pytest.mark.parametrize("expression", ["i", "nothing", "x +", "table + 1", "table[[0]]"])
 def test_what_cannot_be_watched_says_why(playground, expression):
     found = info(playground, expression)
     assert (found["dataId"], bool(found["description"])) == (None, True)

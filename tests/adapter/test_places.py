@@ -1,5 +1,6 @@
 """Each place where a condition can go, with a case that must stop and one that must not."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -50,8 +51,9 @@ def test_two_shape_conditions_in_one_statement_both_stop(playground):
 
 
 def test_a_bare_word_in_the_gutter_is_a_tensor_condition(playground):
-    playground.set_lines({"tag": "guarded", "condition": "NaN"}, {"tag": "large", "condition": "nan"})
-    assert playground.run_step() == [at("guarded", "breakpoint")]
+    for words in ("NaN", "nan or inf"):
+        playground.set_lines({"tag": "guarded", "condition": words}, {"tag": "large", "condition": words})
+        assert playground.run_step() == [at("guarded", "breakpoint")]
 
 
 def test_a_gutter_condition_sees_callees_and_backward(playground):
@@ -90,14 +92,21 @@ def test_hit_counts_survive_other_changes_to_the_file(playground, count, stops):
     assert seen == stops
 
 
+def test_a_hit_count_counts_the_births_of_one_line_until_it_has_spoken(playground):
+    playground.stop.console(".break new_nan; hits >= 2")
+    assert [playground.run_step() for _ in range(3)] == [[], [at("guarded", "exception")], []]
+
+
 def test_log_points_print_summaries_and_do_not_stop(playground):
     playground.set_lines(
-        {"tag": "bottom", "logMessage": "large is {large}"},
+        {"tag": "bottom", "logMessage": "large is {large} in {[large]} to {absmax(large):.1e}"},
+        {"tag": "first_row", "condition": "tensor: op == 'add'", "logMessage": "up to {absmax}"},
         {"tag": "large", "condition": "tensor: absmax > 1e3", "logMessage": "from {x.shape[0]} rows"},
     )
     assert playground.run_step() == []
     output = playground.new_output()
-    assert "large is f32[3,4] " in output
+    assert re.search(r"large is f32\[3,4\] .* in \[f32\[3,4\].* to 5.0e\+03", output)
+    assert "up to 2.0  [add" in output
     assert "from 3 rows  [mul: f32[3,4] " in output
 
 
@@ -112,6 +121,7 @@ def test_log_points_print_summaries_and_do_not_stop(playground):
         ("any(nan(each) for each in (x, bad))", 1),
         ("step + 1 > rank()", 2),
         ("x.sum() > 0", 2),
+        ("dtype(x) == float32 and any(map(nan, (x, bad)))", 1),
     ],
 )
 def test_python_conditions_have_the_words_as_functions(playground, condition, stops):
@@ -122,7 +132,14 @@ def test_python_conditions_have_the_words_as_functions(playground, condition, st
 
 @pytest.mark.parametrize(
     ("condition", "complaint"),
-    [("x > 0", "12 elements; add .any()"), ("lareg.any()", "did you mean 'large'"), ("x +", "SyntaxError")],
+    [
+        ("x > 0", "12 elements; add .any()"),
+        ("lareg.any()", "did you mean 'large'"),
+        ("x +", "SyntaxError"),
+        ("nan and i >= 0", "nan(…) to test a variable"),
+        ("absmax > 0.5", "Write `tensor: absmax > 0.5`"),
+        ("new_nan", "Write `tensor: new_nan`"),
+    ],
 )
 def test_a_failing_python_condition_is_reported_once_and_harms_nothing(playground, condition, complaint):
     playground.set_lines({"tag": "bottom", "condition": condition})

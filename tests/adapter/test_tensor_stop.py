@@ -205,6 +205,15 @@ def test_a_hit_with_no_user_code_on_the_stack_still_has_a_frame(tmp_path):
         assert (stop.is_at("origin"), "x" in stop.locals()) == (True, True)
 
 
+@pytest.mark.stepping
+def test_an_error_from_before_the_dispatch_shows_its_tensors_where_it_is_raised(tmp_path):
+    program = tmp_path / "shapes.py"
+    program.write_text("import torch\nq, k = torch.ones(2, 2, 3), torch.ones(2, 4, 5)\nq @ k\n")
+    with Client() as client:
+        client.launch(program, filters=["raised"])
+        assert re.search(r"q +f32\[2,2,3\].*k +f32\[2,4,5\]", client.wait_for_stop().report()["description"], re.DOTALL)
+
+
 def test_an_operation_that_raises_shows_its_operands(tmp_path):
     program = tmp_path / "shapes.py"
     program.write_text("import torch\ntorch.ones(2, 3) @ torch.ones(4, 5)\n")

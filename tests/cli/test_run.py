@@ -208,3 +208,16 @@ def test_a_terminal_gets_colour(tmp_path):
     with open(reader, "rb", buffering=0) as screen, open(terminal, "wb") as stderr:
         subprocess.run(command, stderr=stderr, env={**os.environ, "TERM": "xterm", "NO_COLOR": ""})
         assert b"\x1b[1;31mNaN was read" in screen.read(4096)
+
+
+def test_a_hit_in_an_exit_handler_sets_the_status(tmp_path):
+    path = write(tmp_path, "import atexit\natexit.register(lambda: print(torch.tensor(-1.0).log().item()))")
+    result = run(tmp_path, path)
+    assert (result.status, len(result.hits), "Traceback" in result.stderr) == (3, 1, False)
+
+
+def test_steps_that_never_came_are_reported_at_the_end(tmp_path):
+    path = write(tmp_path, "import torch_dap\nfor _ in range(3): torch_dap.step()")
+    result = run(tmp_path, "--steps", "100:", "--break-on", "address == '9:1'", "--break-on", "nan and step > 1", path)
+    assert "ended in step 3, before the scope's steps '100:'" in result.stderr
+    assert ("9:1" in result.stderr, "step > 1" in result.stderr) == (True, False)

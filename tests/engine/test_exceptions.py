@@ -18,6 +18,11 @@ def explanation(path, *conditions):
         ("nn.Linear(3, 4)(a)", ["f32[2,5]"]),
         ("a @ b.double()", ["f32[2,5] all 1", "[3] all 0"]),
         ("F.cross_entropy(a, b.long())", ["f32[2,5]", "i64[3]"]),
+        ("batch = {'x': a}; batch['x'].unsqueeze(0) @ b", ["f32[2,5]", "f32[3]"]),
+        ("torch.einsum('ij,j', a * 2, b + 1)", ["f32[2,5] all 2", "f32[3] all 1"]),
+        ("net = nn.Sequential(); net.norm = nn.BatchNorm1d(7); a.view(net.norm.running_var.shape)", ["f32[2,5]"]),
+        ("c = a.to('meta'); torch.add(a, c)", ["all 1 on cpu", "on meta"]),
+        ("a.add_(b)", ["f32[2,5] all 1"]),
     ],
 )
 def test_an_operation_that_raises_shows_its_operands(tmp_path, line, summaries, conditions):

@@ -36,7 +36,7 @@ def test_the_exception_carries_the_hit():
     hit = raised.value.hit
     assert (hit.condition, hit.step, hit.rank, hit.nan_count, hit.first_indices) == ("new_nan", 0, 0, 2, ((1,), (2,)))
     assert (hit.origin.op, hit.origin.file, hit.at.line) == ("log", __file__, make_nan.__code__.co_firstlineno + 1)
-    assert str(pickle.loads(pickle.dumps(raised.value))) == hit.message
+    assert pickle.loads(pickle.dumps(raised.value)).hit.to_json() == hit.to_json()
 
 
 @pytest.mark.parametrize("ending", [None, TensorBreak, KeyError])
@@ -135,6 +135,11 @@ def test_mistakes_are_refused_at_once():
         guard("absmx > 1")
     with pytest.raises(TypeError, match="text or a function"):
         guard(3)
+    with pytest.raises(TypeError, match="put it on a method"):
+        guard()(torch.nn.Linear)
+    for arguments in ((), (torch.ones(1),), (make_nan, 2)):
+        with pytest.raises(TypeError, match="parentheses"):
+            guard(make_nan)(*arguments)
 
 
 def test_the_pytest_option_guards_each_test_and_is_free_without(tmp_path):
@@ -143,8 +148,13 @@ def test_the_pytest_option_guards_each_test_and_is_free_without(tmp_path):
         "def test_nothing_is_loaded(): assert not {'torch', 'torch_dap.engine'} & set(sys.modules)\n"
         "def test_nan(): import torch; torch.tensor(-1.0).log()\n"
         "def test_finite(): import torch; torch.tensor(1.0).log()\n"
+        "def test_swallowed():\n"
+        "    try: test_nan()\n"
+        "    except Exception: pass\n"
+        "def test_in_a_thread(): import threading; t = threading.Thread(target=test_nan); t.start(); t.join()\n"
     )
     plain = python("-m", "pytest", "-q", "-k", "loaded", cwd=tmp_path)
     guarded = python("-m", "pytest", "-q", "-k", "not loaded", "--torch-dap", "new_nan", cwd=tmp_path)
     assert "1 passed" in plain.stdout
-    assert "1 failed, 1 passed" in guarded.stdout and "log of a negative number" in guarded.stdout
+    assert "3 failed, 1 passed" in guarded.stdout and "log of a negative number" in guarded.stdout
+    assert "delivery.py" not in guarded.stdout.partition("warnings summary")[0]

@@ -157,3 +157,44 @@ def test_a_lasting_name_binds_to_the_same_model_of_a_new_run_and_not_to_its_twin
 def test_what_cannot_be_watched_is_refused(value):
     with watching(), pytest.raises(ValueError, match="thing"):
         get_engine().target_of(value, "thing")
+
+
+def test_a_fused_optimizer_does_not_write_gradients_that_it_only_reads():
+    model = nn.Linear(2, 2)
+    optimizer = torch.optim.Adam(model.parameters(), fused=True)
+    model(torch.ones(2)).sum().backward()
+    with watching() as seen:
+        watch(seen, get_engine().grad_target_of(model.bias, "bias.grad"))
+        optimizer.step()
+    assert seen.hits == []
+
+
+def test_one_write_to_several_watches_is_one_hit_that_names_them_all():
+    a, b = torch.ones(2), torch.ones(3)
+    with watching("op == 'foreach_add'") as seen:
+        watch(seen, get_engine().target_of(a, "a"))
+        watch(seen, get_engine().target_of(b, "b"))
+        torch._foreach_add_([a, b], 1)
+    (hit,) = seen.hits
+    assert len(hit.triggers) == 3
+    assert hit.message.startswith("a was written") and "Also: b was written" in hit.message
+
+
+def test_the_result_of_an_operation_in_place_is_not_shown_as_its_input():
+    x = torch.ones(2)
+    with watching("absmax > 10") as seen:
+        x.mul_(100)
+    (hit,) = seen.hits
+    assert (hit.inputs[0].summary, hit.outputs[0].summary) == ("f32[2] overwritten in place", "f32[2] all 100")
+
+
+def test_a_hit_count_on_harm_counts_each_birth_once():
+    counts = itertools.count(1)
+    with watching() as seen:
+        get_engine().add(seen.trigger("harm", accept=lambda hit: next(counts) >= 3))
+        get_engine().sync_thread()
+        for number in range(5):
+            bad = torch.tensor(-1.0 - number).log()
+            bad.item(), bad.item(), bad.tolist()
+    (hit,) = seen.hits
+    assert "log(-3)" in hit.message

@@ -2,7 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.programs import marked, python, run
+from tests.support.programs import marked, python, run, write
+from torch_dap import Trace
 
 pytestmark = pytest.mark.slow
 PROGRAM = Path(__file__).parent / "programs" / "ranks.py"
@@ -42,3 +43,31 @@ def test_a_rank_that_only_received_it_says_who_sent_it(tmp_path):
     assert (hit["rank"], hit["origin"]) == (0, None)
     assert "came from another rank" in hit["message"]
     assert "rank 1 sent one" in hit["message"] and f"ranks.py:{marked(PROGRAM)[0]}" in hit["message"]
+
+
+def test_sharded_gradients_are_found_with_no_dispatch_mode(tmp_path):
+    result = run(tmp_path, "--check=step", PROGRAM, "fsdp", "backward", launcher=TORCHRUN, env=LOOPBACK)
+    assert "reached the gradient of block." in result.hits[0]["message"]
+
+
+def test_a_sharded_job_records_no_memory_that_is_not_filled_yet(tmp_path):
+    for name in "ab":
+        assert run(tmp_path, "--record", name, PROGRAM, "fsdp", "none", launcher=TORCHRUN, env=LOOPBACK).status == 0
+    assert Trace(tmp_path / "a").diff(tmp_path / "b") == []
+    assert Trace(tmp_path / "a").check("nan or absmax > 1e9 and not inf") == []
+
+
+def test_a_rank_that_keeps_going_after_a_hit_lets_the_others_finish(tmp_path):
+    body = """
+        import atexit, os, time
+        if os.environ["RANK"] == "1":
+            torch.tensor(-1.0).log().item()
+            atexit.register(lambda: open("ended", "w").close())
+        else:
+            while not os.path.exists("ended"):
+                time.sleep(0.05)
+            time.sleep(3)  # A slow save, during which torchrun would notice that rank 1 has gone.
+            print("saved")
+        """
+    result = run(tmp_path, "--keep-going", write(tmp_path, body), launcher=TORCHRUN, env=LOOPBACK)
+    assert (result.status != 0, len(result.hits), result.stdout) == (True, 1, "saved\n")

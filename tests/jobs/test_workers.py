@@ -1,6 +1,7 @@
 import pytest
 
 from tests.support.programs import marked, run, write
+from torch_dap import Trace
 
 pytestmark = pytest.mark.slow
 
@@ -55,3 +56,34 @@ def test_a_hit_in_a_pool_leaves_nothing_waiting(tmp_path):
         """
     result = run(tmp_path, write(tmp_path, body))
     assert (result.status, result.stdout, len(result.hits)) == (3, "", 1)
+
+
+OUT_OF_ORDER = """
+    import multiprocessing, sys
+    may_go_on = multiprocessing.Event()
+    class Rows(torch.utils.data.Dataset):
+        # Either the second worker's batch comes first, or it comes only after the first step.
+        def __len__(self):
+            return 4
+        def __getitem__(self, index):
+            if (sys.argv[1], index) == ("early", 3):
+                may_go_on.set()
+            if (sys.argv[1], index) in (("early", 0), ("late", 1)):
+                may_go_on.wait()
+            return torch.full((4,), float(index))
+    model = nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for x in torch.utils.data.DataLoader(Rows(), num_workers=2, multiprocessing_context="fork"):
+        model(x).sum().backward()
+        optimizer.step()
+        may_go_on.set()
+    """
+
+
+def test_the_order_in_which_batches_arrive_changes_no_address_and_no_diff(tmp_path):
+    path, addresses = write(tmp_path, OUT_OF_ORDER), []
+    for order in ("early", "late"):
+        result = run(tmp_path, "--keep-going", "--record", order, "--break-on", "op == 'addmm'", path, order)
+        addresses.append([hit["origin"]["address"] for hit in result.hits])
+    assert addresses[0] == addresses[1] and len(addresses[0]) == 4
+    assert Trace(tmp_path / "early").diff(tmp_path / "late") == []

@@ -130,6 +130,7 @@ def test_a_wrappers_prefix_is_named_and_the_values_are_still_compared(state, pre
 def test_no_tensor_is_lost_when_names_collide():
     a = {"w": torch.ones(1), "module.w": torch.zeros(1), "module.v": torch.ones(1)}
     assert not compare(a, {"w": torch.ones(1), "v": torch.ones(1)})
+    assert not compare({1: torch.ones(1), "1": torch.ones(1)}, {1: torch.zeros(1), "1": torch.ones(1)})
 
 
 def trained_checkpoint(key, epoch):
@@ -198,6 +199,11 @@ def refusal(path, capsys):
     assert str(path) in message
     assert len(message.splitlines()) == 1
     return message
+
+
+def test_a_newer_pickle_protocol_is_named_as_the_cause(tmp_path, state, capsys):
+    torch.save(state, tmp_path / "new.pt", pickle_protocol=4)
+    assert "pickle_protocol" in refusal(tmp_path / "new.pt", capsys)
 
 
 @pytest.mark.parametrize("form", ["torch", "legacy", "pickle", "npz"])

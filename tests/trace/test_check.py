@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.dap import line_of
+from tests.support.programs import write
 from tests.trace.support import TRAIN, json_lines
 from torch_dap import Trace
 
@@ -111,3 +112,15 @@ def test_a_wrong_condition_is_named(recorded, ask, condition, cause):
     result = ask("check", recorded(), "--break-on", condition)
     assert result.returncode == 2
     assert cause in result.stderr
+
+
+def test_a_pattern_that_matches_nothing_recorded_is_noted(recorded):
+    assert "did you mean" in " ".join(Trace(recorded()).check("nan and module == 'hed'").notes)
+    assert Trace(recorded()).check("nan and module == 'head'").notes == []
+
+
+def test_the_output_that_met_the_condition_is_shown_among_many(run, tmp_path):
+    program = write(tmp_path, "torch._foreach_log([torch.ones(1)] * 6 + [-torch.ones(7)])")
+    run("--record", tmp_path / "t", program)
+    (hit,) = Trace(tmp_path / "t").check("nan")
+    assert "f32[7] NaN×7" in hit["message"]

@@ -1,3 +1,4 @@
+import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
@@ -51,6 +52,12 @@ def test_diff_finds_where_two_ranks_part(two_ranks, ask):
     (hit,) = json_lines(result.stdout)
     assert (result.returncode, hit["step"], hit["origin"]["line"]) == (3, 1, line_of(RANKS, "stray"))
     assert ask("diff", two_ranks, "--ranks", 0, 1, "--path", "parameter/**").returncode == 0
+
+
+@pytest.mark.slow
+def test_check_says_when_a_rank_is_missing(two_ranks, tmp_path):
+    folder = shutil.copytree(two_ranks, tmp_path / "t", ignore=shutil.ignore_patterns("rank1.*"))
+    assert Trace(folder).check("new_nan").notes == ["the job had 2 ranks, and this folder has only rank 0"]
 
 
 def start_together(folder, ranks, overwrite=False):

@@ -183,6 +183,9 @@ def test_a_snapshot_is_a_copy_that_diff_compares_with_the_present(visit):
         stop.console("model.unused.data[1] -= 2")
     assert stop.console(".diff model.unused - 1 state['unused'] + -1").startswith("Same")
     assert stop.console(".snap") == "before: model, 8 tensors, 216 B"
+    stop.console(".snap optimizer model")
+    assert stop.console(".diff optimizer before").endswith("For the variable, write (optimizer).")
+    assert stop.console(".diff (model) before") == "Same: 8 tensors match"
 
 
 def test_save_writes_each_format_and_replaces_nothing_unasked(visit, tmp_path):

@@ -154,3 +154,11 @@ def test_an_element_is_written_so_that_it_reads_back_the_same(value):
 
 def test_values_past_the_limit_become_dots():
     assert values_text(torch.arange(12).view(3, 4), 6) == "[[0, 1, 2, 3],\n [4, 5, ...],\n ...]"
+
+
+def test_a_half_built_module_in_reach_does_not_spoil_an_optimizers_names():
+    model, _half_built = nn.Linear(2, 2), nn.Module.__new__(nn.Module)
+    optimizer = torch.optim.Adam(model.parameters())
+    model(torch.ones(2)).sum().backward()
+    optimizer.step()
+    assert list(inside(optimizer, "state", frame=sys._getframe())) == ["weight", "bias"]

@@ -94,7 +94,7 @@ def _log(message: str, hit: Hit) -> None:
     from .python_conditions import format_log
 
     subject = next(iter(hit.outputs), None)
-    text = format_log(message, hit.frame, t=subject and subject.value)
+    text = format_log(message, hit.frame, subject and subject.value)
     if subject is not None:
         text += f"  [{hit.origin.op if hit.origin else subject.name}: {subject.summary}]"
     body: dict[str, Any] = {"category": "stdout", "output": text + "\n"}

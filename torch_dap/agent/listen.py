@@ -17,6 +17,8 @@ def wait_for_editor(port: int, hit: Hit) -> None:
     import debugpy
 
     if os.getpid() not in _ports:
+        # Or pydevd warns of Python's frozen modules, which matters only for breakpoints inside them.
+        os.environ.setdefault("PYDEVD_DISABLE_FILE_VALIDATION", "1")
         # The program's children have their own checks, and must not wait for sessions.
         debugpy.configure(subProcess=False)
         _ports[os.getpid()] = debugpy.listen((_LOOPBACK, port if _is_free(port) else 0))[1]

@@ -1,36 +1,54 @@
 """Ordinary Python in a breakpoint's condition or log message, with the condition language's words as functions."""
 
+import ast
+import builtins
 import functools
 import sys
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any
 
+from ..conditions.dtypes import SPELLINGS
 from ..conditions.errors import suggestion
+from ..conditions.gutter import PREFIX
 from ..conditions.patterns import MATCHERS
+from ..conditions.words import WORDS
 from ..engine.core import get_engine
 from . import notices
 from .command import is_tensor, namespace
 
+_STATISTICS = "nan inf nonfinite nan_count inf_count absmax absmin mean std rms norm zeros within".split()  # noqa: SIM905
+
 
 def holds(text: str, frame: FrameType) -> bool:
     """A condition that fails is reported once, and does not stop."""
-    names = _names(frame)
+    names = namespace(frame)
     try:
-        value = eval(_compiled(text), names)
+        value = _evaluate(text, names)
         if is_tensor(value) and value.numel() != 1:
             raise ValueError(f"it gives a tensor of {value.numel()} elements; add .any() or .all()")
         return bool(value)
     except (Exception, SystemExit) as error:
-        advice = suggestion(error.name or "", names) if isinstance(error, NameError) else ""
-        notices.tell_once(text, f"The breakpoint condition `{text}` failed: {type(error).__name__}: {error}{advice}")
+        failure = f"{type(error).__name__}: {error}{_advice(text, error, names)}"
+        notices.tell_once(text, f"The breakpoint condition `{text}` failed: {failure}")
         return False
 
 
-def format_log(text: str, frame: FrameType | None, **extra: object) -> str:
-    """Fills in each {expression}. A tensor is shown by its summary."""
-    names = {**extra, **({} if frame is None else _names(frame))}
-    return "".join(_shown(part, names) if is_expression else part for part, is_expression in _parts(text))
+def format_log(text: str, frame: FrameType | None, subject: object = None) -> str:
+    """Fills in each {expression}. A tensor is shown by its summary. `subject` is what met a tensor condition."""
+    names = {} if frame is None else namespace(frame)
+    return "".join(_shown(part, names, subject) if is_expression else part for part, is_expression in _parts(text))
+
+
+def _advice(text: str, error: BaseException, names: dict[str, Any]) -> str:
+    if PREFIX.match(text):
+        return ". Here a condition is Python; `tensor: …` goes in the function breakpoint's name."
+    if not isinstance(error, NameError):
+        return ""
+    if error.name not in WORDS:
+        return suggestion(error.name or "", [*names, *_functions()])
+    on_a_variable = f", or {error.name}(…) to test a variable" if error.name in _functions() else ""
+    return f". Write `tensor: {text.strip()}` to test what the line computes{on_a_variable}."
 
 
 def _parts(text: str) -> Iterator[tuple[str, bool]]:
@@ -49,25 +67,47 @@ def _parts(text: str) -> Iterator[tuple[str, bool]]:
     yield text[start:], False
 
 
-def _shown(expression: str, names: dict[str, Any]) -> str:
+def _shown(expression: str, names: dict[str, Any], subject: object) -> str:
     try:
-        value = eval(_compiled(expression), names)
-        if not is_tensor(value):
-            return str(value)
-        from ..tensors.summary import summarize
-
-        return summarize(value)
+        try:
+            _compiled(expression)
+        except SyntaxError:
+            expression, _, form = expression.rpartition(":") if ":" in expression else (expression, "", "")
+            return format(_evaluate(expression, names, subject), form)
+        return _text_of(_evaluate(expression, names, subject))
     except (Exception, SystemExit) as error:
         return f"<{type(error).__name__}: {error}>"
 
 
+def _text_of(value: Any) -> str:
+    if "torch" not in sys.modules:
+        return str(value)
+    from .views.catalog import line_for_log
+
+    return line_for_log(value)
+
+
+def _evaluate(text: str, names: dict[str, Any], subject: object = None) -> Any:
+    """A word is a function only where it is called or passed on. Elsewhere, as in `nan or inf`, it would be true."""
+    code, as_functions, as_values = _compiled(text)
+    words: dict[str, Any] = {word: _functions()[word] for word in as_functions & _functions().keys()}
+    if "dtype" in words:
+        words |= {name: name for name in (as_functions | as_values) & SPELLINGS.keys() if not hasattr(builtins, name)}
+    if is_tensor(subject):
+        words |= {word: _statistic(word, subject) for word in as_values.intersection(_STATISTICS) - {"within"}}
+        words["t"] = subject
+    return eval(code, words | names)
+
+
 @functools.lru_cache(maxsize=256)
-def _compiled(text: str) -> CodeType:
-    return compile(text.strip(), "<breakpoint>", "eval")
-
-
-def _names(frame: FrameType) -> dict[str, Any]:
-    return {**_functions(), **namespace(frame)}
+def _compiled(text: str) -> tuple[CodeType, frozenset[str], frozenset[str]]:
+    """The code, the names that it calls or passes to a call, and its other names."""
+    tree = ast.parse(text.strip(), "<breakpoint>", "eval")
+    calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
+    parts = (part for call in calls for part in (call.func, *call.args, *(each.value for each in call.keywords)))
+    called = frozenset(part.id for part in parts if isinstance(part, ast.Name))
+    others = frozenset(node.id for node in ast.walk(tree) if isinstance(node, ast.Name)) - called
+    return compile(tree, "<breakpoint>", "eval"), called, others
 
 
 def _statistic(word: str, value: Any, *arguments: float) -> Any:
@@ -106,9 +146,8 @@ _Shape, _Dtype, _Device = _matching("shape", tuple), _matching("dtype", str), _m
 
 @functools.cache
 def _functions() -> dict[str, Callable[..., Any]]:
-    statistics = "nan inf nonfinite nan_count inf_count absmax absmin mean std rms norm zeros within".split()  # noqa: SIM905
     return {
-        **{word: functools.partial(_statistic, word) for word in statistics},
+        **{word: functools.partial(_statistic, word) for word in _STATISTICS},
         "shape": lambda value: _Shape(_as_tensor(value).shape),
         "ndim": lambda value: _as_tensor(value).ndim,
         "numel": lambda value: _as_tensor(value).numel(),

@@ -45,7 +45,10 @@ def target_of_expression(frame: FrameType | None, text: str) -> Any:
     frame = frame or _main_frame()
     if text.endswith(".grad") and is_tensor(owner := evaluate(frame, text.removesuffix(".grad"))):
         return _target(get_engine().grad_target_of, owner, text)
-    return _target(get_engine().target_of, evaluate(frame, text), text)
+    target = _target(get_engine().target_of, evaluate(frame, text), text)
+    if target.is_gone:
+        raise UserError(f"{text} makes a new tensor, which nothing will write. Watch a tensor, or a slice of one.")
+    return target
 
 
 def target_for(data_id: str) -> Any:

@@ -32,8 +32,7 @@ class Births:
         birth = birth_at(operation, Nature.COMPUTED, cause.text)
         birth.is_log_of_zero = cause.is_log_of_zero
         birth.is_scaled = self.is_scaling and not cause.is_singular
-        inputs, outputs = operation.live_operands(output)
-        self._keepsakes.keep(birth, tuple(each for each in inputs if not operation.overwrote(each.value)), outputs)
+        self._keepsakes.keep(birth, *operation.live_operands(output))
         return birth
 
     def in_data(self, operation: Operation, tensor: Tensor) -> Birth:

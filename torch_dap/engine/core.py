@@ -20,6 +20,7 @@ from .observers import Observer
 from .plan import Plan
 from .scope import Scope
 from .triggers import Trigger
+from .unmatched import unreached_steps
 from .watches import NamedTarget, Target
 
 if TYPE_CHECKING:
@@ -91,6 +92,8 @@ class Engine:
         multiprocessing = sys.modules.get("multiprocessing")
         if not (multiprocessing and multiprocessing.parent_process()):  # A worker never sees the model.
             self.report_unmatched(self.triggers, self.scope)
+            for sentence in unreached_steps(self.triggers, self.scope, self.step):
+                self.notice(sentence)
         self.close_observers()
 
     def report_unmatched(self, triggers: Sequence[Trigger], scope: Scope) -> None:

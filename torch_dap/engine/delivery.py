@@ -62,10 +62,16 @@ class Delivery:
 
     def choose(self, offers: Iterable[tuple[Trigger, Hit]]) -> Hit | None:
         """One event gives one hit, that of the first trigger to accept it."""
-        accepted = [(trigger, hit) for trigger, hit in offers if trigger.accept is None or trigger.accept(hit)]
+        accepted = []
+        for trigger, hit in offers:
+            if trigger.accept is None or trigger.accept(hit):
+                accepted.append((trigger, hit))
+            else:  # A hit count that has not come up yet must hear from this line again.
+                trigger.spoken.discard(hit.speaks_for)
         if not accepted:
             return None
         hit = accepted[0][1]
+        hit.message += "".join(f"\nAlso: {other.headline}" for trigger, other in accepted[1:] if trigger.target)
         hit.triggers = tuple(trigger for trigger, _ in accepted)
         self._engine.tell(self._engine.observers, "hit", hit)
         return hit

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..tensors.caching import once
 from ..tensors.statistics import Statistics
-from ..tensors.summary import brief
+from ..tensors.summary import brief, type_and_shape
 from ..tensors.values import readable, stored
 from .hits import Operand
 from .op_table import Role
@@ -32,6 +32,11 @@ def operand_of(name: str, value: object) -> Operand:
     return Operand(
         "input" if name == "self" else name, brief(value) if isinstance(value, Tensor) else reprlib.repr(value), value
     )
+
+
+def overwritten_operand(name: str, tensor: Tensor) -> Operand:
+    """The tensor now holds the result, which would be taken for what went in."""
+    return Operand(operand_of(name, None).name, f"{type_and_shape(tensor)} overwritten in place")
 
 
 class TensorFacts:

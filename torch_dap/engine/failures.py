@@ -12,8 +12,10 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from ..tensors import torch_internals as internals
-from . import reports, source
+from . import reports
 from .facts import operand_of
+from .hits import Operand
+from .line_tensors import tensors_named
 from .op_table import OpInfo
 from .operation import Operation
 from .scans import memory_of
@@ -68,9 +70,8 @@ class Failures:
         where = f"{operation.name}{f' in {operation.module}' if operation.module else ''}"
         if operation.forward_op:
             where += f", in the backward of {operation.forward_op} at {place},"
-        rows = reports.operand_rows(operation.live_operands()[0])
-        if rows:
-            vars(error).setdefault(_EXPLANATION, "\n".join([f"{where} was given:", *reports.table(rows)]))
+        if rows := _rows(operation.live_operands()[0]):
+            vars(error).setdefault(_EXPLANATION, "\n".join([f"{where} was given:", *rows]))
 
     def backward_raised(self, outputs: Sequence[Any], state: ThreadState, error: BaseException) -> None:
         said = _OVERWRITTEN.search(str(error))
@@ -147,15 +148,14 @@ def _tensors_on_the_line(error: BaseException) -> str | None:
     place = place_of(frame, line)
     if place.author is Author.PYTHON:
         return None
-    names = dict.fromkeys(re.findall(r"(?<![\w.])[^\W\d]\w*(?:\.[^\W\d]\w*)?", source.statement_text(place)))
-    scope = {**frame.f_globals, **frame.f_locals}
-    found = {}
-    for name in names:
-        first, _, member = name.partition(".")
-        value = scope.get(first)
-        if not isinstance(value, Tensor) and hasattr(value, "named_parameters"):
-            first, value = name, dict(value.named_parameters(recurse=False)).get(member)  # type: ignore[union-attr]
-        if isinstance(value, Tensor):
-            found[first] = operand_of(first, value)
-    rows = reports.operand_rows(list(found.values()))
-    return "\n".join([f"The tensors at {place}:", *reports.table(rows)]) if rows else None
+    rows = _rows([operand_of(name, tensor) for name, tensor in tensors_named(frame, place).items()])
+    return "\n".join([f"The tensors at {place}:", *rows]) if rows else None
+
+
+def _rows(operands: Sequence[Operand]) -> list[str]:
+    """With each tensor's device, where they differ."""
+    devices = {each.name: each.value.device for each in operands if isinstance(each.value, Tensor)}
+    rows = reports.operand_rows(operands)
+    if len(set(devices.values())) > 1:
+        rows = [(name, f"{text} on {devices[name]}" if name in devices else text) for name, text in rows]
+    return reports.table(rows)

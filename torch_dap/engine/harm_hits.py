@@ -1,5 +1,6 @@
 """Turning an injury into hits: who wants to hear of it, and whom it blames."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from . import reports, source
@@ -53,13 +54,17 @@ class HarmHits:
             key = self._key(injury, scope, stack)
             if key is None or key in trigger.spoken or not state.is_subject_to(trigger):
                 continue
+            serial = injury.trail.birth.serial if injury.trail else None
+            if key in trigger.counted and trigger.counted[key] == serial:
+                continue
             birth = injury.trail.birth if injury.trail and origin_of(injury.trail.birth, scope) else None
             if trigger.line and not (birth and self._runtime.gutter.covers(trigger, birth.site.stack)):
                 continue
             facts = HarmFacts(injury.tensor, birth, injury.param, self._engine.step, self._engine.rank)
             if self._runtime.delivery.holds(trigger.condition, facts):
                 trigger.spoken.add(key)
-                offers.append((trigger, self._hit(trigger.text, injury, scope, stack)))
+                trigger.counted[key] = serial
+                offers.append((trigger, replace(self._hit(trigger.text, injury, scope, stack), speaks_for=key)))
         return offers
 
     def _tell_observers(self, injury: Injury, stack: Stack) -> None:

@@ -1,6 +1,6 @@
 """What the engine hands out when a condition holds."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
@@ -63,6 +63,8 @@ class Hit:
     rerun_steps: str | None = field(default=None, repr=False)
     #: The value was made by another rank, which will have more to say.
     received: bool = field(default=False, repr=False)
+    #: What it has added to its trigger's `spoken`.
+    speaks_for: object = field(default=None, repr=False)
     #: Every trigger that accepted this event; the first one was called.
     triggers: "tuple[Trigger, ...]" = field(default=(), repr=False)
     #: The live frame of `at`, while the callback runs. Under autograd's own threads it is the frame of the
@@ -80,6 +82,12 @@ class Hit:
     @property
     def headline(self) -> str:
         return self.message.partition("\n")[0]
+
+    def as_plain_data(self) -> "Hit":
+        """The fields of the JSON form, with no tensor or frame, so that it can be pickled."""
+        origin = self.origin and replace(self.origin, inputs=(), outputs=())
+        counts = (self.nan_count, self.inf_count, self.first_indices)
+        return Hit(self.condition, self.message, self.step, self.rank, self.at, origin, *counts)
 
     def to_json(self) -> dict[str, Any]:
         return {

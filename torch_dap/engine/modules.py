@@ -1,6 +1,7 @@
 """The names of modules and parameters. Modules are held weakly, and parameters not at all."""
 
 import gc
+import sys
 import weakref
 from collections.abc import Iterator, Sequence
 from types import FrameType
@@ -121,23 +122,26 @@ class ModuleNames:
         storages = [memory.untyped_storage() for memory in unknown if memory is not None]
         if any(storage not in self._searched_for for storage in storages):
             self._searched_for.update(storages)
-            self.search(wanted)
+            if not self.search(wanted) and "torch.distributed.fsdp" in sys.modules:
+                self.search()  # Its modules hold a gathered parameter only while they run.
             return self.names_by_id()
         return names
 
-    def search(self, wanted: Sequence[object] | None = None) -> None:
+    def search(self, wanted: Sequence[object] | None = None) -> bool:
         """Takes as outermost each module with no parent that holds a wanted module, member or gradient, or any at all.
 
-        Costs a pass over all objects.
+        Costs a pass over all objects. False when there is none.
         """
         modules = [thing for thing in gc.get_objects() if issubclass(type(thing), Module) and "training" in vars(thing)]
         children = {id(child) for module in modules for child in module.children()}
-        ids = set(map(id, wanted or ()))
+        ids, has_found = set(map(id, wanted or ())), False
         for module in (module for module in modules if id(module) not in children):
             parameters = list(module.parameters())
             held = (*module.modules(), *parameters, *module.buffers(), *(gradient_of(each) for each in parameters))
             if parameters if wanted is None else ids.intersection(map(id, held)):
                 self._tree(module)
+                has_found = True
+        return has_found
 
     def _caller(self, method: FrameType, callee: Module) -> Module:
         # Reading a frame's locals keeps a copy of them alive, so a frame of the user's is read only once.

@@ -86,6 +86,8 @@ class OpInfo:
         names = self.writes
         if self.updates_statistics and given.get("training", given.get("use_input_stats")):
             names += ("running_mean", "running_var")
+        if "grad_scale" in self.argument_names and given.get("grad_scale") is None:
+            names = tuple(name for name in names if name != "grads")  # A fused optimizer writes them only to unscale.
         return [(name, tensor, position) for name in names for position, tensor in positioned(given.get(name))]
 
 

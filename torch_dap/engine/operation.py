@@ -10,7 +10,7 @@ from torch import Tensor
 from ..tensors import torch_internals as internals
 from ..tensors.caching import once
 from . import source
-from .facts import SubjectFacts, operand_of
+from .facts import SubjectFacts, operand_of, overwritten_operand
 from .hits import Operand, Origin
 from .op_table import OpInfo, Role, positioned, tensors_in
 from .scope import Scope
@@ -44,9 +44,11 @@ class Operation:
         self.args = args
         self.kwargs = kwargs
         self.result: Any = None
+        self.has_run = False
         self.name = info.name
         self.step = runtime.engine.clock.step
         self.index = state.count
+        self.is_numbered = state.counted_from_start
         self.seconds = 0.0
         #: Why it made a non-finite value, in plain words.
         self.cause = ""
@@ -81,7 +83,7 @@ class Operation:
 
     @once
     def address(self) -> str | None:
-        if not self.state.counted_from_start:
+        if not self.is_numbered:
             return None
         return f"{self.step}:{self.index}" + (f"@{self.thread_name}" if self.thread_name else "")
 
@@ -207,7 +209,11 @@ class Operation:
         results = [operand_of(each.name, each.tensor) for each in outputs]
         if not results and self.result is not None and next(tensors_in(self.result), None) is None:
             results = [operand_of("output", self.result)]
-        return tuple(operand_of(name, value) for name, value in inputs), tuple(results)
+        given = (
+            overwritten_operand(name, value) if self.has_run and self.overwrote(value) else operand_of(name, value)
+            for name, value in inputs
+        )
+        return tuple(given), tuple(results)
 
     def origin(self, scope: Scope | None = None) -> Origin | None:
         place = (scope or self.runtime.engine.scope).blame(self.stack)

@@ -56,12 +56,12 @@ class OperationHits:
         if is_birth and operation.is_judged:
             self._engine.tell(observers, "birth", operation)
 
-    def try_triggers(self, operation: Operation) -> None:
+    def try_triggers(self, operation: Operation, of_watches: Sequence[tuple[Trigger, Hit]]) -> None:
         plan = self._engine.plan
         triggers = plan.each_operation
         if plan.births and operation.is_judged and any(output.new for output in operation.outputs):
             triggers = tuple(sorted(triggers + plan.births, key=lambda trigger: trigger.serial))
-        self._try(operation, triggers, in_handler=not operation.info.is_higher_order)
+        self._try(operation, triggers, not operation.info.is_higher_order, of_watches)
 
     def settle(self, state: ThreadState, results: Sequence[Any] | None = None) -> None:
         """Judges the waiting births by their node's results. With none, they came after it, and stand."""
@@ -105,9 +105,17 @@ class OperationHits:
             self._waiting[state] = ([], node.register_hook(node_returned))
         self._waiting[state][0].append(operation)
 
-    def _try(self, operation: Operation, triggers: Sequence[Trigger], in_handler: bool) -> None:
-        offers = []
-        for trigger in () if operation.has_hit else triggers:
+    def _try(
+        self,
+        operation: Operation,
+        triggers: Sequence[Trigger],
+        in_handler: bool,
+        of_watches: Sequence[tuple[Trigger, Hit]] = (),
+    ) -> None:
+        if operation.has_hit:
+            return
+        offers = list(of_watches)
+        for trigger in triggers:
             if not self._applies(trigger, operation):
                 continue
             if trigger.line and self._runtime.gutter.wants_last_result(trigger):
@@ -144,11 +152,12 @@ class OperationHits:
         is_asked_by_name = condition is None or trigger.line or "address" in condition.words
         if place is not None and source.is_ignored(place) and not is_asked_by_name:
             return None
-        if condition is not None and condition.needs_birth:
-            if place in trigger.spoken:
-                return None
-            trigger.spoken.add(place)
-        return self._hit(trigger, operation, subject, scope)
+        if condition is None or not condition.needs_birth:
+            return self._hit(trigger, operation, subject, scope)
+        if place in trigger.spoken:
+            return None
+        trigger.spoken.add(place)
+        return replace(self._hit(trigger, operation, subject, scope), speaks_for=place)
 
     def _subject_that_holds(self, trigger: Trigger, operation: Operation) -> SubjectFacts | None:
         condition, holds = trigger.condition, self._runtime.delivery.holds

@@ -145,6 +145,14 @@ def hides_a_birth(op: str, stack: Stack) -> bool:
     return op == "where" and any("logdet(" in source.statement_text(place) for place in stack.places[:1])
 
 
+def receives_from_a_process(stack: Stack) -> bool:
+    """Batches arrive in the order in which workers finish them, so unpacking one must not take an address."""
+    return any(
+        place.python_module == "torch.multiprocessing.reductions" and place.function.startswith("rebuild")
+        for place in stack.places[:3]
+    )
+
+
 def is_written_as_a_literal(stack: Stack) -> bool:
     """`torch.tensor(float("nan"))` and `torch.tensor(array)` are the same operation."""
     return bool(stack.places and _LITERAL.search(source.statement_text(stack.places[0])))

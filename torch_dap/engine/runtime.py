@@ -189,6 +189,10 @@ class Runtime:
 
     def _finish(self, operation: Operation, before: Before | None, threats: list[Threat]) -> None:
         plan, state = self.engine.plan, operation.state
+        operation.has_run = True
+        if operation.info.always_follows and policy.receives_from_a_process(operation.live_stack):
+            operation.is_numbered = False
+            state.count -= 1
         if operation.info.is_higher_order:
             self.engine.notice(f"the operations inside {operation.name} go unwatched; its results are watched.")
         spoiled = [] if before is None else self.origins.follow(operation, before)
@@ -201,10 +205,9 @@ class Runtime:
         if before is not None and plan.wants_harm:
             writes = (self.harm.of_write(operation, output, trails) for output, trails in spoiled if output.is_written)
             self.harm_hits.report(self.harm.of_operands(operation) or next(filter(None, writes), None), state)
-        if threats:
-            self.watcher.report_writes(operation, threats)
-        if plan.each_operation or (spoiled and plan.births):
-            self.operation_hits.try_triggers(operation)
+        watched = self.watcher.offers_for_writes(operation, threats) if threats else []
+        if watched or plan.each_operation or (spoiled and plan.births):
+            self.operation_hits.try_triggers(operation, watched)
 
     # Called by front ends
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import lru_cache
-from types import FrameType
+from types import FrameType, TracebackType
 from typing import Any
 
 _OWN_PACKAGES = ("torch_dap", "_torch_dap")
@@ -66,6 +66,18 @@ def program_frames(frame: FrameType | None, through_debugger: bool = False) -> I
         if not is_launcher and package not in _OWN_PACKAGES and package != "runpy":
             yield frame
         frame = frame.f_back
+
+
+def without_our_frames(traceback: TracebackType | None) -> TracebackType | None:
+    kept = []
+    while traceback is not None:
+        if next(program_frames(traceback.tb_frame), None) is traceback.tb_frame:
+            kept.append(traceback)
+        traceback = traceback.tb_next
+    rebuilt = None
+    for entry in reversed(kept):
+        rebuilt = TracebackType(rebuilt, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    return rebuilt
 
 
 def place_of(frame: FrameType, line: int | None = None) -> Place:

@@ -1,6 +1,7 @@
 """Deciding what a watch on some value should follow."""
 
 import weakref
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -21,6 +22,10 @@ class StorageTarget(Target):
         self._storage = weakref.ref(memory.untyped_storage())
         self._dtype = memory.dtype
         self._layout = (int(memory.storage_offset()), tuple(memory.shape), memory.stride())
+
+    @property
+    def is_gone(self) -> bool:
+        return self._storage() is None
 
     def current(self, modules: ModuleNames) -> Watched:
         storage = self._storage()
@@ -67,7 +72,7 @@ class Targets:
             return self._of_any_member(tensor, label, as_grad=True) or LooseGradTarget(label, tensor)
 
     def _of_module(self, module: Module, label: str) -> Target:
-        if next(module.parameters(), None) is None and next(module.buffers(), None) is None:
+        if "training" not in vars(module) or next(chain(module.parameters(), module.buffers()), None) is None:
             raise ValueError(f"{label} has no parameters or buffers to watch")
         self._modules.search([module])
         target = MemberTarget(label, module, "", is_grad=False)

@@ -44,6 +44,8 @@ class Trigger:
     serial: int = field(default_factory=lambda: next(serials), init=False)
     #: The origin lines that `harm`, `new_nan` and `new_inf` have spoken for.
     spoken: set[object] = field(default_factory=set, init=False, repr=False)
+    #: For each origin line, the serial of the last birth that `harm` has offered, so that a birth counts once.
+    counted: dict[object, int | None] = field(default_factory=dict, init=False, repr=False)
 
     @property
     def event(self) -> str:

@@ -1,4 +1,4 @@
-"""Patterns that matched nothing. A misspelt one is otherwise the same as a healthy run."""
+"""Patterns and steps that matched nothing. A mistake in one is otherwise the same as a healthy run."""
 
 import sys
 from collections.abc import Iterable, Iterator
@@ -22,6 +22,17 @@ def unmatched_patterns(
     if scope.reads_stacks:
         for key, pattern in scope.paths_that_miss({*places, *_loaded_files()}):
             yield f"the scope's {key} '{pattern}' never matched a file or Python module of the program"
+
+
+def unreached_steps(triggers: Iterable[Trigger], scope: Scope, step: int) -> Iterator[str]:
+    if not step:  # A launcher, such as torchrun, has the settings but takes no step.
+        return
+    ended = f"the program ended in step {step}, before"
+    if scope.settings.steps is not None and scope.settings.steps.start > step:
+        yield f"{ended} the scope's steps '{scope.settings.steps}' began, so nothing was watched"
+    for trigger in triggers:
+        if trigger.condition is not None and trigger.condition.first_step > step:
+            yield f"{ended} the condition {trigger.text!r} could hold"
 
 
 def _loaded_files() -> Iterator[Place]:

@@ -97,19 +97,21 @@ class Watcher:
                     threats.append(Threat(trigger, label, tensor, None if values is None else values.clone()))
         return threats
 
-    def report_writes(self, operation: Operation, threats: list[Threat]) -> None:
-        offers: dict[Trigger, Hit] = {}
+    def offers_for_writes(self, operation: Operation, threats: list[Threat]) -> list[tuple[Trigger, Hit]]:
+        met: dict[Trigger, list[Threat]] = {}
         for threat in threats:
             if operation.info.writes_some and not _differs(threat.before, readable(threat.tensor)):
                 continue  # Its indices or its mask chose other elements.
             self._seen.setdefault(threat.trigger, {})[threat.label] = _seen(threat.tensor)
             facts = SubjectFacts(operation, self._as_output(operation, threat), 0)
-            if threat.trigger not in offers and self._runtime.delivery.holds(threat.trigger.condition, facts):
-                what = f"{threat.label} was written by {operation.name}"
-                before = operand_of("before", threat.before)
-                offers[threat.trigger] = self._hit(threat.trigger, what, before, threat.tensor, operation)
-        if offers and not operation.has_hit:
-            operation.has_hit = self._runtime.delivery.offer(list(offers.items()), operation.state, in_handler=True)
+            if self._runtime.delivery.holds(threat.trigger.condition, facts):
+                met.setdefault(threat.trigger, []).append(threat)
+        offers = []
+        for trigger, (first, *more) in met.items():
+            written = f"{first.label} and {len(more)} more were" if more else f"{first.label} was"
+            what, before = f"{written} written by {operation.name}", operand_of("before", first.before)
+            offers.append((trigger, self._hit(trigger, what, before, first.tensor, operation)))
+        return offers
 
     def _current(self, trigger: Trigger) -> dict[str, Any]:
         assert trigger.target is not None
@@ -129,7 +131,7 @@ class Watcher:
         origin = operation.origin() if operation else None
         hit = self._runtime.delivery.hit(trigger.text, what, filter(str.strip, details), at, origin, tensor)
         others = operation.live_operands()[0] if operation and not operation.info.is_paired else ()
-        hit.inputs = (before, *(each for each in others if not (operation and operation.overwrote(each.value))))
+        hit.inputs = (before, *(each for each in others if each.value is not None))
         hit.outputs = (after,)
         return hit
 

@@ -23,6 +23,11 @@ class Target:
     def current(self, modules: "ModuleNames") -> Watched:
         raise NotImplementedError
 
+    @property
+    def is_gone(self) -> bool:
+        """What it follows has been freed, so no write can come."""
+        return False
+
     def owner(self) -> Any:
         """The module whose member it follows, once there is one."""
         return None

@@ -82,6 +82,11 @@ def _read_torch(path: Path) -> object:
     except pickle.UnpicklingError as error:
         if not zipfile.is_zipfile(path):
             _check_pickles_are_whole(path)
+        if "Unsupported operand" in str(error):
+            raise CheckpointError(
+                f"{path} uses a pickle protocol that torch cannot read safely, so it was not read; "
+                "save it with torch.save's default pickle_protocol"
+            ) from error
         found = re.search(r"GLOBAL (\S+)", str(error))
         raise CheckpointError(
             f"{path} needs unpickling, as it holds {found[1] if found else 'more than tensors and plain data'}. "

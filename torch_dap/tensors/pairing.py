@@ -42,7 +42,8 @@ def leaves(value: object, path: Path = (), parents: tuple[int, ...] = ()) -> Ite
         value = value.unbind()
     if isinstance(value, Mapping | list | tuple):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from leaves(item, (*path, str(key)), parents)
+            has_twin = isinstance(value, Mapping) and type(key) is int and str(key) in value
+            yield from leaves(item, (*path, f"[{key}]" if has_twin else str(key)), parents)
     else:
         yield path, as_tensor(value) if is_array(value) else value
 

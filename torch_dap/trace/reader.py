@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -49,7 +50,9 @@ class Trace:
         if self._memory_limit < _SMALLEST_MEMORY_LIMIT:
             raise TraceError(f"the memory limit must be at least {_SMALLEST_MEMORY_LIMIT // 10**6}MB")
         self._on_progress = on_progress
-        self._version: int = read_manifest(self.folder)["version"]
+        manifest = read_manifest(self.folder)
+        self._version: int = manifest["version"]
+        self._job = str(manifest.get("job"))
         self._parts = open_parts(self.folder, self._memory_limit)
         self.steps = sorted({step.number for part in self._parts for step in part.steps})
         self.ranks = sorted({part.rank for part in self._parts})
@@ -132,7 +135,10 @@ class Trace:
     def check(self, *conditions: str, paths: Sequence[str] = (), **where: Any) -> Findings:
         """The hits of the conditions, `harm` by default. Raises when it finds none and could not test them all."""
         parsed = checking.parsed(conditions or ["harm"])
-        return checking.check(self._each(), parsed, self._select(paths, where), self._last_step, self._progress())
+        findings = checking.check(self._each(), parsed, self._select(paths, where), self._last_step, self._progress())
+        if (job := re.fullmatch(r"([0-9]{1,9}) ranks", self._job)) and len(self.ranks) < int(job[1]):
+            findings.notes.append(f"the job had {job[0]}, and this folder has only rank {spans(self.ranks)}")
+        return findings
 
     def diff(
         self,

@@ -4,7 +4,7 @@ import functools
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import FrameType
+from types import FrameType, TracebackType
 from typing import Any
 
 from .names import COMMANDS, CONSTANTS, SCHEMA, THREAD_INFO, current_debugger, get, wrap
@@ -65,6 +65,8 @@ def around_pauses(handle: Callable[[Pause], None]) -> None:
             original(debugger, thread, frame, event, argument, exception_type)
 
         exception = argument[1] if event == "exception" and argument is not None else None
+        if isinstance(exception, BaseException) and isinstance(argument[2], TracebackType):
+            exception.__traceback__ = argument[2]  # Python 3.11 does this only once a handler has caught it.
         is_movable = mark is not None or (exception is None and getattr(thread, "stop_reason", 0) not in breakpoints)
         handle(Pause(wait, is_movable, exception, exception_type == get(f"{CONSTANTS}:EXCEPTION_TYPE_UNHANDLED")))
 

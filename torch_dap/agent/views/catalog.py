@@ -2,12 +2,16 @@
 
 from typing import Any
 
+from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
+from ...tensors.privacy import unobserved
+from ...tensors.summary import summarize
 from .containers import ContainerView, holds_tensors, is_tensor_like
 from .modules import ModuleView
 from .optimizers import OptimizerView
+from .reader import Reader
 from .state_dicts import StateDictView, is_state_dict
 from .tensors import TensorView
 from .view import Place, View
@@ -25,3 +29,14 @@ def view_of(value: Any, place: Place) -> View | None:
     if is_state_dict(value):
         return StateDictView(value, place)
     return ContainerView(value, place) if holds_tensors(value) else None
+
+
+def line_for_log(value: Any) -> str:
+    """A tensor, or a container of them, as its row reads. Anything else as debugpy would print it."""
+    with unobserved():
+        if issubclass(type(value), Tensor):
+            return summarize(value)
+        view = view_of(value, Place(None, None))
+        if isinstance(view, ContainerView | StateDictView):
+            return view.text(Reader(patient=True)).line
+    return str(value)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
-from ..command import Command, evaluate
+from ..command import Command, evaluate, namespace
 from ..errors import UserError
 
 _SNAP = ".snap NAME EXPR"
@@ -46,16 +46,18 @@ def _diff(frame: FrameType | None, text: str) -> str:
     while option := re.search(r"\s+(?:--)?([ra]tol)(?:=|\s+)(\d[\d.e+-]*|\.\d+)\s*$", text):
         text, tolerances[option[1]] = text[: option.start()], option[2]
     text = text.strip()
-    if text in _snapshots:
-        a, b = _snapshots[text].copy, _evaluate(frame, _snapshots[text].expression)
+    sides = () if text in _snapshots else _two_sides(text)
+    if sides:
+        a, b = (_snapshots[side].copy if side in _snapshots else _evaluate(frame, side) for side in sides)
     else:
-        a, b = (_snapshots[side].copy if side in _snapshots else _evaluate(frame, side) for side in _two_sides(text))
+        a, b = _snapshots[text].copy, _evaluate(frame, _snapshots[text].expression)
     from ...tensors.comparison import compare
 
     try:
-        return compare(a, b, **{name: float(value) for name, value in tolerances.items()}).report(_LINES_PER_HEADING)
+        comparison = compare(a, b, **{name: float(value) for name, value in tolerances.items()})
     except ValueError as error:
         raise UserError(str(error)) from None
+    return comparison.report(_LINES_PER_HEADING) + _hidden_variables(frame, *sides)
 
 
 def _save(frame: FrameType | None, text: str) -> str:
@@ -67,7 +69,12 @@ def _save(frame: FrameType | None, text: str) -> str:
     from .copies import copy_of
     from .saving import save
 
-    return save(copy_of(value, expression), file, replace=bool(force))
+    return save(copy_of(value, expression), file, replace=bool(force)) + _hidden_variables(frame, expression)
+
+
+def _hidden_variables(frame: FrameType | None, *names: str) -> str:
+    hidden = sorted(_snapshots.keys() & set(names) & namespace(frame).keys()) if frame else []
+    return "".join(f"\n{name} was taken for the snapshot. For the variable, write ({name})." for name in hidden)
 
 
 def _evaluate(frame: FrameType | None, expression: str) -> Any:

@@ -78,6 +78,8 @@ def _assign(target: Any, index: Any, value: Any) -> None:
             return
         if isinstance(value, float) and not value.is_integer() and not _holds_fractions(target):
             raise ValueError(f"{target.dtype} cannot hold {value}")
+        if isinstance(value, int | float) and value < 0 and str(target.dtype).startswith("torch.uint"):
+            raise ValueError(f"{target.dtype} cannot hold {value}")  # torch would wrap it round.
         with unobserved(), torch.inference_mode(target.is_inference()), torch.no_grad():
             if isinstance(value, list | tuple):
                 value = torch.tensor(value, dtype=target.dtype, device=target.device)

@@ -101,6 +101,8 @@ class OptimizerView(View):
         wanted = {id(parameter) for group in self._optimizer.param_groups for parameter in group["params"]}
         candidates = []
         for variable, module in _modules_in_reach(self._place.frame):
+            if "_modules" not in vars(module):  # Its `__init__` has only just begun.
+                continue
             names = {id(tensor): name for name, tensor in Module.named_parameters(module) if id(tensor) in wanted}
             if len(names) == len(wanted):
                 candidates.append((variable, names))

@@ -7,10 +7,8 @@ import shlex
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from types import TracebackType
 
 from ...engine.hits import Hit
-from ...engine.stacks import program_frames
 
 _RESET, _BOLD, _DIM, _RED, _YELLOW, _CYAN = (f"\x1b[{code}m" for code in ("0", "1", "2", "1;31", "33", "36"))
 _PLACE = re.compile(r"(?<= at )\S+:\d+")
@@ -59,18 +57,6 @@ def append_json(file: str, hit: Hit) -> None:
         os.write(descriptor, json.dumps(hit.to_json()).encode() + b"\n")
     finally:
         os.close(descriptor)
-
-
-def without_our_frames(traceback: TracebackType | None) -> TracebackType | None:
-    kept = []
-    while traceback is not None:
-        if next(program_frames(traceback.tb_frame), None) is traceback.tb_frame:
-            kept.append(traceback)
-        traceback = traceback.tb_next
-    rebuilt = None
-    for entry in reversed(kept):
-        rebuilt = TracebackType(rebuilt, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
-    return rebuilt
 
 
 def _launcher() -> list[str]:

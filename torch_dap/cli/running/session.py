@@ -20,12 +20,14 @@ from ...conditions.scope import ScopeSettings
 from ...engine.core import get_engine
 from ...engine.hits import Hit
 from ...engine.sightings import Sightings
+from ...engine.stacks import without_our_frames
 from ...engine.triggers import Trigger
 from ...trace.errors import TraceError
 from ..status import FOUND, CommandError
 from . import console
 from .family import SUMMONS, Family, end_children, follow_into_spawned
 from .program import Program
+from .siblings import Siblings
 
 #: torchrun ends every rank when one exits, so a rank that only received the value lets its maker speak first.
 _SECONDS_FOR_THE_MAKER = 10
@@ -110,18 +112,35 @@ class Session:
             raise CommandError(str(error)) from None
         if SUMMONS is not None:
             signal.signal(SUMMONS, self._on_summons)
+        siblings = self._join_siblings()
         try:
             ending = self._run_to_its_end(program)
         except Stop:
             self._has_unwound, ending = True, None
         self._has_unwound = True
-        if self._family.is_root and (self._family.take_mark() or self._has_hit):
-            if not self._settings.keep_going:
+        if self._family.is_root:
+            if self._was_hit() and not self._settings.keep_going:
                 self._leave_after_stop()
-            return FOUND
+            atexit._run_exitfuncs()  # The interpreter would, but too late for a hit in one to set the status.
+            if siblings is not None:
+                has_failed = isinstance(ending, SystemExit) and bool(ending.code)
+                siblings.leave(wait=self._was_hit() and not has_failed)
+            if self._was_hit():
+                return FOUND
         if ending is not None:
             raise ending
         return 0
+
+    def _was_hit(self) -> bool:
+        self._has_hit |= self._family.take_mark()
+        return self._has_hit
+
+    def _join_siblings(self) -> Siblings | None:
+        try:
+            return Siblings() if self._settings.keep_going or self._settings.listen is not None else None
+        except OSError as error:
+            self._engine.notice(f"after a hit this rank will not wait for the others to finish: {error.strerror}")
+        return None
 
     def _run_to_its_end(self, program: Program) -> BaseException | None:
         """Returns the exception that gives the program's own exit status."""
@@ -137,7 +156,7 @@ class Session:
         except BaseException as error:
             if self._is_stopping:
                 raise Stop from None  # Some library wrapped the stop, or tripped over it.
-            traceback = console.without_our_frames(error.__traceback__)
+            traceback = without_our_frames(error.__traceback__)
             sys.excepthook(type(error), error.with_traceback(traceback), traceback)
             self._report_uncaught(error)
             ending = SystemExit(128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1)
@@ -177,7 +196,7 @@ class Session:
             from ...agent.listen import wait_for_editor
 
             wait_for_editor(settings.listen, hit)
-        elif not settings.keep_going:
+        elif not (settings.keep_going or self._has_unwound):
             self._stop()
 
     def _publish(self, hit: Hit) -> None:

@@ -1,9 +1,10 @@
 """`check`: the hits that conditions would have had in the live run, with repeats folded."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from ...conditions import Condition, ConditionError, parse
+from ...conditions import Condition, ConditionError, globs, parse
+from ...conditions.errors import suggestion
 from ..errors import TraceError
 from ..events import event_at
 from ..part import Part
@@ -45,6 +46,7 @@ def check(
     notes = [warning for condition in conditions for warning in condition.warnings]
     ranked: list[tuple[tuple[int, bool, float], Hit]] = []
     operations = 0
+    names: dict[str, set[str]] = {"module": set(), "param": set()}
     for part in parts:
         where = selection.where(part, last_step, matcher.sites(part, selection.sites(part)))
         if selection.slot is not None:
@@ -59,6 +61,9 @@ def check(
         ranked += filter(None, (_ranked_hit(fold, conditions) for fold in folds.values()))
         notes += _blind_spots(part)
         operations += part.operation_count
+        for word, seen in names.items():
+            seen.update(name for site in part.sites() if (name := getattr(site, word)) is not None)
+    notes += _unmatched(conditions, names)
     undecided = matcher.undecided
     if not operations:
         undecided += [
@@ -100,6 +105,12 @@ def _ranked_hit(fold: _Fold, conditions: Sequence[Condition]) -> tuple[tuple[int
     held = [conditions[position].text for position in sorted(fold.first.slots)]
     hit.update(conditions=held, count=fold.count, last_step=fold.last_step, params=list(fold.params))
     return event.order, hit
+
+
+def _unmatched(conditions: Sequence[Condition], names: dict[str, set[str]]) -> Iterator[str]:
+    for word, pattern in (each for condition in conditions for each in condition.name_patterns):
+        if not any(globs.matches(name, pattern) for name in names[word]):
+            yield f"the pattern '{pattern}' matches no recorded {word}{suggestion(pattern, names[word])}"
 
 
 def _blind_spots(part: Part) -> list[str]:

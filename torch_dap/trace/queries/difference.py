@@ -1,5 +1,6 @@
 """`diff`: the first event at which two parts disagree."""
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -153,4 +154,9 @@ def _threads(part: Part, step: Step) -> set[str | None]:
 
 
 def _events(part: Part, step: Step, sites: list[Site]) -> Iterator[Event]:
-    return read_events(part, f"{_within(step)} AND {among(sites)}")
+    return itertools.filterfalse(_unpacks_a_batch, read_events(part, f"{_within(step)} AND {among(sites)}"))
+
+
+def _unpacks_a_batch(event: Event) -> bool:
+    """Workers' batches arrive in another order in each run. They are compared where they are used."""
+    return event.address is None and any(frame.function == "rebuild_tensor" for frame in event.stack[:3])

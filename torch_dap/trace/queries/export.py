@@ -41,7 +41,9 @@ def export(events: Iterable[Event], selection: Selection, target: Path, overwrit
         paths = [target / f"{table}.csv" for table in _HEADERS]
     for path in paths:
         if path.exists() and not overwrite:
-            raise TraceError(f"{path} exists: choose another name, or ask to overwrite it")
+            raise TraceError(
+                f"{path} exists: choose another name, or ask to overwrite it (--overwrite, or overwrite=True)"
+            )
     # Written under other names first, so that a failure leaves what was there.
     drafts = [path.with_name(f".{path.name}.part") for path in paths]
     try:

@@ -43,7 +43,9 @@ def hit_for(event: Event, condition: Condition, slot: int | None) -> Hit:
     subject = next((tensor for tensor in event.outputs if tensor.slot == slot), None)
     lines = [f"{condition.text} holds for {headline(event)}"]
     lines += (
-        operand_lines(event) if event.kind == "operation" else [f"  {event.kind} {number(event.amount)}  {subject}"]
+        operand_lines(event, slot)
+        if event.kind == "operation"
+        else [f"  {event.kind} {number(event.amount)}  {subject}"]
     )
     counts = {"nan_count": subject.nan_count, "inf_count": subject.inf_count} if subject else {}
     return {**hit_at(event, condition.text, "\n".join(lines)), "slot": slot, **counts}
@@ -60,11 +62,13 @@ def headline(event: Event) -> str:
     return " ".join(words) + f" (step {event.step}{f', address {event.address}' if event.address else ''})"
 
 
-def operand_lines(event: Event) -> list[str]:
+def operand_lines(event: Event, slot: int | None = None) -> list[str]:
+    """The first few operands, with the output in `slot` whichever it is."""
+    outputs = [tensor for position, tensor in enumerate(event.outputs) if position < 4 or tensor.slot == slot]
     return [
         *([f"  {event.code}"] if event.code else []),
         *(f"  input  {tensor}" for tensor in event.inputs[:4]),
-        *(f"  output {tensor}" for tensor in event.outputs[:4]),
+        *(f"  output {tensor}" for tensor in outputs),
     ]
 
 

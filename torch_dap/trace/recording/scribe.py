@@ -83,7 +83,7 @@ class Scribe:
             site,
             started,
             self._references(inputs),
-            number=operation.index if operation.state.counted_from_start else None,
+            number=operation.index if operation.is_numbered else None,
             duration=round(operation.seconds * 1e9),
         )
         if is_spoiled:
@@ -152,9 +152,9 @@ class Scribe:
                 if type(tensor) is Parameter and view not in memory.names and operation.module is not None:
                     memory.names[view] = self._name_of(tensor, operation)
                 is_costly = picks and tensor.numel() > max(_LARGE, 4 * sum(o.tensor.numel() for o in operation.outputs))
-                known = self._refer(
-                    tensor, operation.step, -1 - position, not (is_costly or operation.overwrote(tensor))
-                )
+                is_unfilled = operation.is_view and not all(each.has_values for each in operation.subjects[:1])
+                can_measure = not (is_costly or is_unfilled or operation.overwrote(tensor))
+                known = self._refer(tensor, operation.step, -1 - position, can_measure)
             inputs.append(known)
         return inputs
 

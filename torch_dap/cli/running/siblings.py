@@ -1,0 +1,34 @@
+"""torchrun ends every rank when one exits with a status, so a rank that has had a hit must not be the first to go."""
+
+import os
+import sys
+
+try:
+    import fcntl
+except ImportError:  # Windows.
+    fcntl = None  # type: ignore[assignment]
+
+
+class Siblings:
+    """The ranks on this machine. Each holds a shared lock while its program runs, on a folder of torchrun's."""
+
+    def __init__(self) -> None:
+        # The file is FOLDER/RANK/error.json.
+        folder = os.path.dirname(os.path.dirname(os.environ.get("TORCHELASTIC_ERROR_FILE", "")))
+        self._descriptor: int | None = None
+        if fcntl is not None and os.path.isdir(folder):
+            self._descriptor = os.open(folder, os.O_RDONLY)
+            fcntl.flock(self._descriptor, fcntl.LOCK_SH)
+
+    def leave(self, wait: bool) -> None:
+        """This rank's program has ended. With `wait`, returns when theirs have too."""
+        if self._descriptor is None:
+            return
+        fcntl.flock(self._descriptor, fcntl.LOCK_UN)
+        if wait:
+            distributed = sys.modules.get("torch.distributed")
+            # As exiting would, so that a rank that still waits for this one is told.
+            if distributed is not None and distributed.is_available() and distributed.is_initialized():
+                distributed.destroy_process_group()
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX)
+            fcntl.flock(self._descriptor, fcntl.LOCK_UN)
