@@ -1,13 +1,13 @@
 """CPU time per training step, as a ratio to the plain run.
 
-python -m tests.benchmarks.overhead [--turns N] [--only run|editor] [WORKLOAD ...]
+python -m tests.benchmarks.overhead [--rounds N] [--turns N] [--only run|editor] [WORKLOAD ...]
 """
 
 import argparse
 import socket
 import sys
 
-from tests.benchmarks.turns import RUN, WORKLOADS, Piped, ratios
+from tests.benchmarks.turns import RUN, WORKLOADS, Piped, ratios, spread
 from tests.support.dap import ADAPTER, Client
 
 DEBUGPY = [sys.executable, "-m", "debugpy.adapter"]
@@ -64,11 +64,13 @@ def in_an_editor(name):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("workloads", nargs="*", default=["transformer", "cnn", "mlp"])
-    parser.add_argument("--turns", type=int, default=30)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--turns", type=int, default=20)
     parser.add_argument("--only", choices=["run", "editor"])
     options = parser.parse_args()
     for workload in options.workloads:
         for setting, start in {"run": without_an_editor, "editor": in_an_editor}.items():
             if options.only in (None, setting):
-                for label, ratio in ratios(start(workload), options.turns).items():
-                    print(f"{workload:<12} {label:<26} {ratio:.2f}", flush=True)
+                rounds = [ratios(start(workload), options.turns) for _ in range(options.rounds)]
+                for label in rounds[0]:
+                    print(f"{workload:<12} {label:<26} {spread([each[label] for each in rounds])}", flush=True)

@@ -27,9 +27,14 @@ class Piped:
 def ratios(variants, turns, warm_up=5):
     """The median, turn by turn, of each variant's CPU time over the first's."""
     try:
-        rounds = [{name: variant.turn() for name, variant in variants.items()} for _ in range(warm_up + turns)]
+        times = [{name: variant.turn() for name, variant in variants.items()} for _ in range(warm_up + turns)]
     finally:
         for variant in variants.values():
             variant.close()
     base, *others = variants
-    return {name: statistics.median(each[name] / each[base] for each in rounds[warm_up:]) for name in others}
+    return {name: statistics.median(each[name] / each[base] for each in times[warm_up:]) for name in others}
+
+
+def spread(figures):
+    """Each process keeps a speed of its own, so a figure is taken in several rounds of new ones."""
+    return f"{statistics.median(figures):.2f} ({min(figures):.2f} to {max(figures):.2f})"

@@ -20,7 +20,7 @@ from .op_table import OpInfo
 from .operation import Operation
 from .scans import memory_of
 from .sites import forward_of
-from .stacks import Author, Stack, place_of
+from .stacks import Author, place_of, program_frames
 from .threads import ThreadState
 from .trails import Site
 
@@ -139,17 +139,17 @@ def _nodes_that_raise(outputs: Sequence[Any], message: str) -> Iterator[tuple[An
 
 def _tensors_on_the_line(error: BaseException) -> str | None:
     """Torch checks some arguments before it dispatches, and with no breakpoint set no mode is there to see."""
-    frames = list(walk_tb(error.__traceback__))
-    if not frames or not isinstance(error, RuntimeError | ValueError | IndexError):
+    if not isinstance(error, RuntimeError | ValueError | IndexError):
         return None
-    frame, line = next(
-        (each for each in reversed(frames) if Stack.of(each[0]).places[:1] == (place_of(each[0]),)), frames[-1]
-    )
-    place = place_of(frame, line)
-    if place.author is Author.PYTHON:
-        return None
-    rows = _rows([operand_of(name, tensor) for name, tensor in tensors_named(frame, place).items()])
-    return "\n".join([f"The tensors at {place}:", *rows]) if rows else None
+    for frame, line in reversed(list(walk_tb(error.__traceback__))):
+        place = place_of(frame, line)
+        if place.author is Author.PYTHON or next(program_frames(frame), None) is not frame:
+            continue
+        if rows := _rows([operand_of(name, tensor) for name, tensor in tensors_named(frame, place).items()]):
+            return "\n".join([f"The tensors at {place}:", *rows])
+        if place.author is not Author.TORCH:
+            break
+    return None
 
 
 def _rows(operands: Sequence[Operand]) -> list[str]:

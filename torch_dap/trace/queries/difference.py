@@ -159,4 +159,4 @@ def _events(part: Part, step: Step, sites: list[Site]) -> Iterator[Event]:
 
 def _unpacks_a_batch(event: Event) -> bool:
     """Workers' batches arrive in another order in each run. They are compared where they are used."""
-    return event.address is None and any(frame.function == "rebuild_tensor" for frame in event.stack[:3])
+    return event.address is None and any(frame.function == "rebuild_tensor" for frame in event.stack[-3:])
