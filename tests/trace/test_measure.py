@@ -1,13 +1,11 @@
 import math
 
-import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from torch_dap.tensors.statistics import Statistics
-from torch_dap.trace.recording import measure as measuring
 from torch_dap.trace.recording.measure import derived, measure
 from torch_dap.trace.schema import Measures
 
@@ -73,10 +71,7 @@ TENSORS = {
 
 
 @pytest.mark.parametrize("name", TENSORS)
-@pytest.mark.parametrize("has_numpy", [True, False])
-def test_measures_are_the_statistics_that_a_live_condition_reads(name, has_numpy, monkeypatch):
-    if not has_numpy:
-        monkeypatch.setattr(measuring, "host", None)
+def test_measures_are_the_statistics_that_a_live_condition_reads(name):
     tensor = TENSORS[name]()
     measures, live = measure(tensor), Statistics(tensor)
     for word in Measures._fields[:-1]:
@@ -148,20 +143,3 @@ def test_measuring_changes_neither_the_tensor_nor_the_random_state():
     assert inside == measure(tensor.view(300, 300).t())
     assert torch.equal(tensor, copy)
     assert torch.equal(state, torch.get_rng_state())
-
-
-def test_a_measured_tensor_can_still_grow():
-    tensor = noise(9000)
-    measure(tensor)
-    assert tensor.resize_(18_000).numel() == 18_000
-
-
-@pytest.mark.parametrize("count", [100, 9000])
-def test_measuring_does_not_trip_numpy_errors_that_the_program_switched_on(count):
-    underflowing, signalling = noise(count).double(), noise(count)
-    underflowing[::2] *= 1e-200
-    signalling.view(torch.int32)[3] = 0x7F800001
-    with np.errstate(all="raise"):
-        assert measure(underflowing).max == underflowing.max()
-        assert measure(signalling).nan_count == 1
-        assert set(np.geterr().values()) == {"raise"}

@@ -54,13 +54,13 @@ def _angles(indices: Tensor) -> Tensor:
 
 
 @functools.cache
-def cosines(dtype: torch.dtype, device: torch.device) -> Tensor:
+def _cosines(dtype: torch.dtype, device: torch.device) -> Tensor:
     return _angles(torch.arange(3 * PERIOD, device="cpu")).cos_().to(device, dtype)
 
 
 @functools.cache
 def _listed_cosines() -> list[float]:
-    return cosines(torch.float64, torch.device("cpu"))[:PERIOD].tolist()
+    return _cosines(torch.float64, torch.device("cpu"))[:PERIOD].tolist()
 
 
 @functools.cache
@@ -70,7 +70,7 @@ def _ones(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
 
 @functools.lru_cache(maxsize=1024)
 def _weights(start: int, count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return cosines(dtype, device)[start : start + count]
+    return _cosines(dtype, device)[start : start + count]
 
 
 @functools.lru_cache(maxsize=1024)

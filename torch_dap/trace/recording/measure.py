@@ -15,27 +15,21 @@ from torch import Tensor
 from ...tensors.chunks import pieces, without_repeats
 from ...tensors.statistics import Statistics
 from ...tensors.values import last_offset, readable
-from ..schema import FINGERPRINT_PERIOD, FINGERPRINT_STAND_INS, Measures
+from ..schema import FINGERPRINT_STAND_INS, Measures
 from .fingerprints import is_dense, of_list, sum_and_fingerprint, without_copying
-from .tally import LARGEST, SMALLEST, Tally
-
-try:
-    from . import host
-except ImportError:  # The program's interpreter has no NumPy.
-    host = None  # type: ignore[assignment]
 
 _CHUNK = 1 << 20
 _ROW = 1024
-_FEW = 32
+_FEW = 384
 # Up to this many elements the cost is in the calls, not in the passes, so the work is done in float64.
-_SMALL = FINGERPRINT_PERIOD
+_SMALL = 1 << 12
 _WIDE = (torch.float64, torch.int64, torch.int32)
 _PLAIN = (*_WIDE, torch.float32, torch.float16, torch.bfloat16, torch.int16, torch.int8, torch.uint8, torch.bool)
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+# Between these, squares neither overflow nor vanish in float32.
+_SMALLEST, _LARGEST = 1e-15, 1e15
 # Below this share of the mean square, a variance taken from sums has lost too many digits.
 _CANCELLATION = {torch.float32: 0.02, torch.float64: 1e-8}
-# With more threads than this, torch's parallel passes over a large tensor beat NumPy's.
-_FEW_THREADS = 2
 _MOST_REPEATED = 1 << 24
 # A reordering view of more elements than this gets no fingerprint: whatever reads it next will show the order.
 _LARGE_VIEW = 1 << 15
@@ -62,7 +56,7 @@ def derived(known: Measures, tensor: Tensor, is_reordered: bool, is_view: bool) 
     if is_view and not tensor.is_nested and tensor.numel() > _LARGE_VIEW:
         return known._replace(fingerprint=math.nan)
     values = values_of(tensor)
-    is_finite = not (known.nan_count or known.posinf_count or known.neginf_count) and known.norm < LARGEST
+    is_finite = not (known.nan_count or known.posinf_count or known.neginf_count) and known.norm < _LARGEST
     if (
         values is None
         or not is_finite
@@ -98,7 +92,7 @@ def _measure_few(values: Tensor) -> Measures | None:
     """None unless every element is finite. Calling torch would cost more than Python's own loops."""
     numbers = [values.item()] if values.ndim == 0 else (values if values.ndim == 1 else values.reshape(-1)).tolist()
     count, norm = len(numbers), math.hypot(*numbers)
-    if not norm < LARGEST:
+    if not norm < _LARGEST:
         return None
     low, high = float(min(numbers)), float(max(numbers))
     mean = low if low == high else sum(numbers) / count
@@ -115,11 +109,23 @@ def _measure_finite(values: Tensor, count: int) -> Measures | None:
     if values.dtype is dtype and not values.is_contiguous() and is_dense(values):
         permuted = without_copying(values)
         values = values if permuted is None else values.as_strided((count,), (1,))
-    tally = _tally(values, count, dtype)
-    if tally is None:
-        return None
-    low, high, absmin, zeros, total, squares, fingerprint = tally
-    if 0 < max(-low, high) < SMALLEST:
+    low, high, absmin = math.inf, -math.inf, math.inf
+    total = squares = fingerprint = zeros = 0.0
+    for offset, chunk in _chunks(values, dtype):
+        bounds = torch.aminmax(chunk)
+        least, most = bounds[0].item(), bounds[1].item()
+        if not -_LARGEST < least <= most < _LARGEST:
+            return None
+        low, high = min(low, least), max(high, most)
+        if least == most == 0:
+            zeros += chunk.numel()
+            continue
+        chunk_total, chunk_fingerprint = sum_and_fingerprint(chunk, offset)
+        total, fingerprint = total + chunk_total, fingerprint + chunk_fingerprint
+        squares += _sum_of_squares(chunk)
+        chunk_zeros, chunk_absmin = _near_zero(chunk, least, most)
+        zeros, absmin = zeros + chunk_zeros, min(absmin, chunk_absmin)
+    if 0 < max(-low, high) < _SMALLEST:
         return None
     mean = low if low == high else total / count
     deviations = 0.0 if low == high else squares - total * mean
@@ -128,29 +134,6 @@ def _measure_finite(values: Tensor, count: int) -> Measures | None:
     spread, norm = math.sqrt(deviations / (count - 1)), math.sqrt(squares)
     absmin, fingerprint = absmin if zeros < count else math.nan, fingerprint if permuted is None else permuted
     return Measures(0, 0, 0, low, high, absmin, mean, spread, norm / math.sqrt(count), norm, zeros / count, fingerprint)
-
-
-def _tally(values: Tensor, count: int, dtype: torch.dtype) -> Tally | None:
-    on_host = host is not None and values.is_cpu and (count <= host.BLOCK or torch.get_num_threads() <= _FEW_THREADS)
-    if on_host and values.is_contiguous() and values.dtype in host.DTYPES and not values.is_neg():
-        return host.tally(values, 0, dtype)
-    found = []
-    for offset, chunk in _chunks(values.resolve_neg(), dtype):
-        if (piece := host.tally(chunk, offset, dtype) if on_host else _tally_by_torch(chunk, offset)) is None:
-            return None
-        found.append(piece)
-    return Tally.of_all(found)
-
-
-def _tally_by_torch(chunk: Tensor, offset: int) -> Tally | None:
-    low, high = (bound.item() for bound in torch.aminmax(chunk))
-    if not -LARGEST < low <= high < LARGEST:
-        return None
-    if low == high == 0:
-        return Tally.of_zeros(chunk.numel())
-    total, fingerprint = sum_and_fingerprint(chunk, offset)
-    zeros, absmin = _near_zero(chunk, low, high)
-    return Tally(low, high, absmin, zeros, total, _sum_of_squares(chunk), fingerprint)
 
 
 def _measure_any(values: Tensor, statistics: Statistics) -> Measures:
