@@ -1,4 +1,4 @@
-"""Seeded fuzzing of the adapter's own parsers. TORCH_DAP_FUZZ_EXAMPLES sets the length of the run."""
+"""Seeded fuzzing of the adapter's own parsers. TORCH_DAP_FUZZ sets the length of the run."""
 
 import ast
 import contextlib
@@ -17,7 +17,7 @@ from torch_dap.agent import entry
 from torch_dap.conditions.scope import SCOPE_KEYS
 
 fuzz = settings(
-    max_examples=int(os.environ.get("TORCH_DAP_FUZZ_EXAMPLES", "150")),
+    max_examples=int(os.environ.get("TORCH_DAP_FUZZ", "150")),
     derandomize=True,
     deadline=None,
     database=None,
