@@ -122,10 +122,10 @@ class Session:
             if self._was_hit() and not self._settings.keep_going:
                 self._leave_after_stop()
             atexit._run_exitfuncs()  # The interpreter would, but too late for a hit in one to set the status.
-            if siblings is not None:
-                has_failed = isinstance(ending, SystemExit) and bool(ending.code)
-                siblings.leave(wait=self._was_hit() and not has_failed)
             if self._was_hit():
+                if siblings is not None and not (isinstance(ending, SystemExit) and ending.code):
+                    console.flush_program_output()
+                    siblings.wait()
                 return FOUND
         if ending is not None:
             raise ending

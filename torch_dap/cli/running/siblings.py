@@ -10,7 +10,7 @@ except ImportError:  # Windows.
 
 
 class Siblings:
-    """The ranks on this machine. Each holds a shared lock while its program runs, on a folder of torchrun's."""
+    """The ranks on this machine. Each holds a shared lock while it lives, on a folder of torchrun's."""
 
     def __init__(self) -> None:
         # The file is FOLDER/RANK/error.json.
@@ -19,16 +19,21 @@ class Siblings:
         if fcntl is not None and os.path.isdir(folder):
             self._descriptor = os.open(folder, os.O_RDONLY)
             fcntl.flock(self._descriptor, fcntl.LOCK_SH)
+            os.register_at_fork(after_in_child=self._close)
 
-    def leave(self, wait: bool) -> None:
-        """This rank's program has ended. With `wait`, returns when theirs have too."""
+    def wait(self) -> None:
+        """Returns when each of the others has exited, or waits too."""
         if self._descriptor is None:
             return
+        distributed = sys.modules.get("torch.distributed")
+        # As exiting would, so that a rank that still waits for this one is told.
+        if distributed is not None and distributed.is_available() and distributed.is_initialized():
+            distributed.destroy_process_group()
         fcntl.flock(self._descriptor, fcntl.LOCK_UN)
-        if wait:
-            distributed = sys.modules.get("torch.distributed")
-            # As exiting would, so that a rank that still waits for this one is told.
-            if distributed is not None and distributed.is_available() and distributed.is_initialized():
-                distributed.destroy_process_group()
-            fcntl.flock(self._descriptor, fcntl.LOCK_EX)
-            fcntl.flock(self._descriptor, fcntl.LOCK_UN)
+        fcntl.flock(self._descriptor, fcntl.LOCK_EX)
+        self._close()
+
+    def _close(self) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+            self._descriptor = None
