@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import pytest
@@ -24,7 +25,10 @@ def test_a_healthy_job_is_quiet_and_unchanged(tmp_path, strategy):
     ]
     result = run(tmp_path, *never, PROGRAM, strategy, "none", launcher=TORCHRUN, env=LOOPBACK)
     assert (result.status, result.hits) == (0, []), result.stderr
-    assert result.stdout == python(*TORCHRUN, PROGRAM, strategy, "none", env=LOOPBACK).stdout != ""
+    plain = python(*TORCHRUN, PROGRAM, strategy, "none", env=LOOPBACK)
+    # Older versions of gloo print lines of their own.
+    (checksum,) = re.findall("[0-9a-f]{64}", plain.stdout)
+    assert checksum in result.stdout
 
 
 @pytest.mark.parametrize(("strategy", "phase"), [("ddp", "forward"), ("ddp", "backward"), ("fsdp", "backward")])

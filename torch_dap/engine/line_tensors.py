@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Module
 
+from ..tensors.objects import attributes_of
 from . import source
 from .stacks import Place
 
@@ -38,7 +39,7 @@ def _follow(owner: Any, link: re.Match[str]) -> Any:
     attribute, index, *keys = link.groups()
     kind = type(owner)
     if attribute is not None:
-        members = dict(object.__getattribute__(owner, "__dict__")) if kind.__dictoffset__ else {}
+        members = attributes_of(owner)
         if issubclass(kind, Module) and "training" in members:
             members.update(Module.named_children(owner))
             members.update(Module.named_parameters(owner, recurse=False))

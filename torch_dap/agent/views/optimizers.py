@@ -9,6 +9,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from ...tensors.caching import once
+from ...tensors.objects import attributes_of
 from ...tensors.summary import number
 from ...tensors.values import readable
 from .attributes import raw_row
@@ -124,8 +125,8 @@ def _modules_in_reach(frame: FrameType | None) -> Iterator[tuple[str, Module]]:
             seen.add(id(value))
             if issubclass(type(value), Module):
                 yield name, value
-            elif type(value).__dictoffset__:
-                members = list(object.__getattribute__(value, "__dict__").items())
+            else:
+                members = attributes_of(value).items()
                 yield from ((key, member) for key, member in members if issubclass(type(member), Module))
         frame = getattr(frame, "f_back", None)
 
