@@ -87,3 +87,17 @@ def test_the_order_in_which_batches_arrive_changes_no_address_and_no_diff(tmp_pa
         addresses.append([hit["origin"]["address"] for hit in result.hits])
     assert addresses[0] == addresses[1] and len(addresses[0]) == 4
     assert Trace(tmp_path / "early").diff(tmp_path / "late") == []
+
+
+def test_a_hit_does_not_break_off_the_handing_over_of_another_worker_s_batch(tmp_path):
+    body = """
+        class Rows(torch.utils.data.Dataset):
+            def __len__(self):
+                return 400
+            def __getitem__(self, index):
+                return [torch.tensor([20.5 - index if index % 2 else 1.0]).log() for _ in range(30)]
+        for batch in torch.utils.data.DataLoader(Rows(), num_workers=2, multiprocessing_context="fork"):
+            pass
+        """
+    result = run(tmp_path, "--break-on", "new_nan", write(tmp_path, body))
+    assert (result.status, "Traceback" in result.stderr) == (3, False), result.stderr

@@ -7,8 +7,10 @@ import secrets
 import signal
 import sys
 import tempfile
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any
 
 from ...engine.imports import when_imported
@@ -46,6 +48,18 @@ class Family:
         if SUMMONS is not None:
             with contextlib.suppress(ProcessLookupError):  # A child may outlive it.
                 os.kill(self.root_pid, SUMMONS)
+
+    def summon_root_soon(self) -> None:
+        timer = threading.Timer(0.01, self.summon_root)
+        timer.daemon = True
+        timer.start()
+
+
+def is_talking_to_a_child(frame: FrameType | None) -> bool:
+    """Whether it is fetching a batch's memory from a worker, which would print a traceback if that were broken off."""
+    while frame is not None and frame.f_globals.get("__name__") != "multiprocessing.resource_sharer":
+        frame = frame.f_back
+    return frame is not None
 
 
 class _RunsWhenUnpickled:

@@ -25,7 +25,7 @@ from ...engine.triggers import Trigger
 from ...trace.errors import TraceError
 from ..status import FOUND, CommandError
 from . import console
-from .family import SUMMONS, Family, end_children, follow_into_spawned
+from .family import SUMMONS, Family, end_children, follow_into_spawned, is_talking_to_a_child
 from .program import Program
 from .siblings import Siblings
 
@@ -230,7 +230,9 @@ class Session:
         """In the main thread: for a hit in another thread or in a child, and for a stop that was dropped."""
         if self._has_unwound or self._stop_in_flight() or not self._family.is_root:
             return
-        if self._is_stopping or self._family.take_mark():
+        if is_talking_to_a_child(frame):
+            self._family.summon_root_soon()
+        elif self._is_stopping or self._family.take_mark():
             self._has_hit = True
             self._begin_stopping()
             raise self._main_stop()
