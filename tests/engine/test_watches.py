@@ -198,3 +198,14 @@ def test_a_hit_count_on_harm_counts_each_birth_once():
             bad.item(), bad.item(), bad.tolist()
     (hit,) = seen.hits
     assert "log(-3)" in hit.message
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_module_can_be_watched_and_a_half_built_one_cannot():
+    model = torch.jit.script(nn.Linear(2, 2))
+    with watching() as seen:
+        watch(seen, get_engine().target_of(model, "model"))
+        model.bias.data.zero_()
+        with pytest.raises(ValueError, match="no parameters"):
+            get_engine().target_of(nn.Module.__new__(nn.Module), "self")
+    assert len(seen.hits) == 1

@@ -72,7 +72,9 @@ def _shown(expression: str, names: dict[str, Any], subject: object) -> str:
         try:
             _compiled(expression)
         except SyntaxError:
-            expression, _, form = expression.rpartition(":") if ":" in expression else (expression, "", "")
+            if ":" not in expression:
+                raise
+            expression, _, form = expression.rpartition(":")
             return format(_evaluate(expression, names, subject), form)
         return _text_of(_evaluate(expression, names, subject))
     except (Exception, SystemExit) as error:

@@ -20,7 +20,7 @@ from .op_table import OpInfo
 from .operation import Operation
 from .scans import memory_of
 from .sites import forward_of
-from .stacks import Author, place_of, program_frames
+from .stacks import Author, place_of, without_our_frames
 from .threads import ThreadState
 from .trails import Site
 
@@ -141,9 +141,9 @@ def _tensors_on_the_line(error: BaseException) -> str | None:
     """Torch checks some arguments before it dispatches, and with no breakpoint set no mode is there to see."""
     if not isinstance(error, RuntimeError | ValueError | IndexError):
         return None
-    for frame, line in reversed(list(walk_tb(error.__traceback__))):
+    for frame, line in reversed(list(walk_tb(without_our_frames(error.__traceback__)))):
         place = place_of(frame, line)
-        if place.author is Author.PYTHON or next(program_frames(frame), None) is not frame:
+        if place.author is Author.PYTHON:
             continue
         if rows := _rows([operand_of(name, tensor) for name, tensor in tensors_named(frame, place).items()]):
             return "\n".join([f"The tensors at {place}:", *rows])

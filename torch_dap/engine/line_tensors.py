@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from ..tensors.objects import attributes_of
+from ..tensors.torch_internals import is_built
 from . import source
 from .stacks import Place
 
@@ -40,7 +41,7 @@ def _follow(owner: Any, link: re.Match[str]) -> Any:
     kind = type(owner)
     if attribute is not None:
         members = attributes_of(owner)
-        if issubclass(kind, Module) and "training" in members:
+        if issubclass(kind, Module) and is_built(owner):
             members.update(Module.named_children(owner))
             members.update(Module.named_parameters(owner, recurse=False))
             members.update(Module.named_buffers(owner, recurse=False))

@@ -36,7 +36,7 @@ from .scaling import Scaling
 from .scope import Scope
 from .shields import Faults, Shield
 from .sites import ForwardSites, Sites
-from .stacks import Stack, place_of, program_frames
+from .stacks import Stack, place_of, without_our_frames
 from .targets import Targets
 from .threads import Threads, ThreadState
 from .triggers import Trigger
@@ -240,7 +240,7 @@ class Runtime:
         with self.shield():
             injury = self.harm.of_uncaught(state, error) if self.engine.plan.wants_harm else None
             if injury is not None:
-                raised_through = list(walk_tb(error.__traceback__))[::-1]
-                places = (place_of(f, line) for f, line in raised_through if next(program_frames(f), None) is f)
+                raised_through = list(walk_tb(without_our_frames(error.__traceback__)))[::-1]
+                places = (place_of(frame, line) for frame, line in raised_through)
                 return self.delivery.choose(self.harm_hits.offers(injury, state, Stack(tuple(places))))
         return None

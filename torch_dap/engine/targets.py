@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from ..tensors.privacy import unobserved
+from ..tensors.torch_internals import is_built
 from ..tensors.values import is_freed
 from .modules import ModuleNames
 from .scans import memory_of
@@ -72,7 +73,7 @@ class Targets:
             return self._of_any_member(tensor, label, as_grad=True) or LooseGradTarget(label, tensor)
 
     def _of_module(self, module: Module, label: str) -> Target:
-        if "training" not in vars(module) or next(chain(module.parameters(), module.buffers()), None) is None:
+        if not is_built(module) or next(chain(module.parameters(), module.buffers()), None) is None:
             raise ValueError(f"{label} has no parameters or buffers to watch")
         self._modules.search([module])
         target = MemberTarget(label, module, "", is_grad=False)

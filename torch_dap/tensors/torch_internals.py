@@ -196,6 +196,11 @@ def python_forward_of(node: Any) -> CodeType | None:
     return getattr(inspect.unwrap(forward), "__code__", None) if forward else None
 
 
+def is_built(module: torch.nn.Module) -> bool:
+    """False until `Module.__init__` has run, when asking for its members would raise."""
+    return "_modules" in vars(module)
+
+
 def children_of(module: torch.nn.Module) -> list[tuple[str, torch.nn.Module | None]]:
     """`named_children` would drop a layer that is used twice, and so shift the positions after it."""
     return list(module._modules.items())

@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 
 from ...tensors.privacy import unobserved
 from ...tensors.summary import summarize
+from ...tensors.torch_internals import is_built
 from .containers import ContainerView, holds_tensors, is_tensor_like
 from .modules import ModuleView
 from .optimizers import OptimizerView
@@ -23,7 +24,7 @@ def view_of(value: Any, place: Place) -> View | None:
         return TensorView(value, place)
     # By type, since isinstance would run a proxy object's __class__.
     if issubclass(type(value), Module):
-        return ModuleView(value, place) if "_modules" in vars(value) else None
+        return ModuleView(value, place) if is_built(value) else None
     if issubclass(type(value), Optimizer):
         return OptimizerView(value, place) if hasattr(value, "param_groups") else None
     if is_state_dict(value):

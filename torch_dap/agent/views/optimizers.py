@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from ...tensors.caching import once
 from ...tensors.objects import attributes_of
 from ...tensors.summary import number
+from ...tensors.torch_internals import is_built
 from ...tensors.values import readable
 from .attributes import raw_row
 from .expressions import extended, keyed
@@ -102,7 +103,7 @@ class OptimizerView(View):
         wanted = {id(parameter) for group in self._optimizer.param_groups for parameter in group["params"]}
         candidates = []
         for variable, module in _modules_in_reach(self._place.frame):
-            if "_modules" not in vars(module):  # Its `__init__` has only just begun.
+            if not is_built(module):
                 continue
             names = {id(tensor): name for name, tensor in Module.named_parameters(module) if id(tensor) in wanted}
             if len(names) == len(wanted):
