@@ -49,6 +49,33 @@ def test_a_rank_that_only_received_it_says_who_sent_it(tmp_path):
     assert "rank 1 sent one" in hit["message"] and f"ranks.py:{marked(PROGRAM)[0]}" in hit["message"]
 
 
+@pytest.mark.parametrize(
+    "exchange",
+    ["dist.all_reduce(value)", "dist.broadcast(value, 1)", "dist.send(value, 0) if rank else dist.recv(value, 1)"],
+)
+def test_the_sender_is_named_however_slow_the_store(tmp_path, exchange):
+    body = f"""
+        import time
+        import torch.distributed as dist
+
+        class Distant:
+            def __getattr__(self, name):
+                time.sleep(name == "set")
+                return getattr(store, name)
+
+        dist.init_process_group("gloo")
+        rank, store = dist.get_rank(), dist.distributed_c10d._get_default_store()
+        dist.distributed_c10d._get_default_store = Distant
+        value = torch.tensor([1.0 - 2 * rank]).sqrt()
+        {exchange}
+        if rank == 0:
+            value.item()
+        dist.barrier()
+        """
+    (hit,) = run(tmp_path, "--keep-going", write(tmp_path, body), launcher=TORCHRUN, env=LOOPBACK).hits
+    assert "rank 1 sent one" in hit["message"] and "sqrt(-1)" in hit["message"]
+
+
 def test_sharded_gradients_are_found_with_no_dispatch_mode(tmp_path):
     result = run(tmp_path, "--check=step", PROGRAM, "fsdp", "backward", launcher=TORCHRUN, env=LOOPBACK)
     assert "reached the gradient of block." in result.hits[0]["message"]

@@ -83,11 +83,16 @@ class Arrivals:
             birth = birth_at(operation, Nature.DELIBERATE, "memory was allocated here and never written")
             self._ledger.presume(operation.result, Trail(birth))
 
-    def receive(self, operation: Operation) -> None:
+    def send(self, operation: Operation) -> dict[int, Trails]:
+        """What this rank puts in, by `id`. Once the operation begins, it may be overwritten or reported elsewhere."""
+        sent = {id(tensor): self._ledger.trails_sent(tensor) for tensor in tensors_in(operation.args)}
+        if operation.name not in policy.ONLY_RECEIVE:
+            operation.runtime.ranks.announce(_first_of_each_kind(sent).values())
+        return sent
+
+    def receive(self, operation: Operation, sent: dict[int, Trails]) -> None:
         """The results may not have arrived yet, so they are not read. What this rank put in stays its own."""
-        sent = [trails for tensor in tensors_in(operation.args) if (trails := self._ledger.trails_sent(tensor))]
-        own = {kind: trail for kind in KINDS if (trail := policy.first_to_blame(t[kind] for t in sent if kind in t))}
-        operation.runtime.ranks.announce(own.values())
+        own = _first_of_each_kind(sent)
         birth = birth_at(operation, Nature.RECEIVED, "")
         birth.is_scaled = self._births.is_scaling
         # The operations of c10d take their destination first. The functional ones return it.
@@ -128,3 +133,8 @@ class Arrivals:
         if trails:
             self._ledger.record(tensor, trails)
         return trails
+
+
+def _first_of_each_kind(sent: dict[int, Trails]) -> Trails:
+    firsts = {kind: policy.first_to_blame(each[kind] for each in sent.values() if kind in each) for kind in KINDS}
+    return {kind: trail for kind, trail in firsts.items() if trail}

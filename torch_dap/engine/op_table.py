@@ -42,6 +42,7 @@ class OpInfo:
         self.argument_names = tuple(argument.name for argument in arguments)
         self.role = role = _role(function, library, name, schema)
         self.is_bookkeeping = role is Role.BOOKKEEPING
+        self.communicates = role is Role.COLLECTIVE or (library in policy.COLLECTIVE_LIBRARIES and name == "send")
 
         written = [argument for argument in arguments if argument.alias_info and argument.alias_info.is_write]
         #: The names of the arguments whose elements it writes.
@@ -69,7 +70,7 @@ class OpInfo:
 
         # For the hot path.
         self.looks_at_operands = role not in (Role.VIEW, Role.ALLOCATE)
-        self.always_follows = role in (Role.ALLOCATE, Role.ADMIT, Role.COLLECTIVE)
+        self.always_follows = role in (Role.ALLOCATE, Role.ADMIT) or self.communicates
         self.scans = role is Role.ARITHMETIC or name in policy.MAY_ACCUMULATE or self.is_cast
         self.takes_literals = role is Role.MOVE and not self.scans
         self.returns_all_it_writes = len(written) <= 1 and not (self.updates_statistics or self.is_paired)

@@ -30,7 +30,9 @@ class Origins:
 
     def before(self, operation: Operation) -> Before:
         info = operation.info
-        written = info.written(operation.args, operation.kwargs) if info.role is not Role.COLLECTIVE else []
+        if info.communicates:
+            return self._arrivals.send(operation)
+        written = info.written(operation.args, operation.kwargs)
         return {id(tensor): self._ledger.trails_of(tensor) for name, tensor, _ in written if name not in info.unread}
 
     def follow(self, operation: Operation, before: Before) -> list[tuple[Output, Trails]]:
@@ -41,7 +43,7 @@ class Origins:
         elif role is Role.ADMIT:
             self._arrivals.admit(operation)
         elif role is Role.COLLECTIVE:
-            self._arrivals.receive(operation)
+            self._arrivals.receive(operation, before)
         elif role in (Role.MOVE, Role.ARITHMETIC):
             return self._trace_outputs(operation, before)
         return []

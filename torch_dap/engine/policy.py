@@ -59,6 +59,8 @@ LOGS = _names("log log2 log10 log1p")
 COLLECTIVE_LIBRARIES = _names("c10d _c10d_functional _c10d_functional_autograd c10d_functional _dtensor")
 #: Of those libraries, the operations that receive nothing.
 ONLY_SEND = _names("send barrier monitored_barrier wait_tensor wrap_tensor_autograd")
+#: And those that send nothing.
+ONLY_RECEIVE = _names("recv irecv recv_any_source")
 
 # Where a value does harm.
 

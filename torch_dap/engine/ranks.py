@@ -27,6 +27,7 @@ class Ranks:
                 if text != self._announced and torch.distributed.is_initialized():
                     self._announced = text
                     group_store().set(_KEY, f"{text}: {birth.cause}")
+                    group_store().check([_KEY])  # `set` returns before the store has the line.
 
     def last_announcement(self) -> str | None:
         try:

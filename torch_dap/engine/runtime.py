@@ -153,7 +153,9 @@ class Runtime:
         operation = Operation(self, state, info, args, kwargs)
         before: Before = {}
         threats: list[Threat] = []
-        if self.engine.plan.watches or (needs_following and (info.writes or info.updates_statistics)):
+        if self.engine.plan.watches or (
+            needs_following and (info.writes or info.updates_statistics or info.communicates)
+        ):
             with self.shield():
                 if self.engine.plan.watches:
                     _ = operation.live_site  # Shows the running modules to watches that bind by name.
