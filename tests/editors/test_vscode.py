@@ -68,6 +68,18 @@ def view(vscode):
     vscode.close_viewers()
 
 
+@pytest.fixture
+def long_program(vscode):
+    """Opens a program whose origin is many screens from its harm, and gives the number of its last line."""
+    lines = ["import torch", "bad = torch.tensor(-1.0).log()", *["pass"] * 200, "bad.item()"]
+    (vscode.workspace / "long.py").write_text("\n".join(lines))
+    vscode.open("long.py")
+    yield len(lines)
+    vscode.end_session()
+    vscode.open("train.py")
+    vscode.command("View: Close Other Editors in Group")
+
+
 @pytest.mark.usefixtures("at_harm")
 class TestF5WithNoLaunchJson:
     def test_it_stops_at_the_harm_with_a_report(self, vscode):
@@ -210,6 +222,20 @@ class TestFurtherSessions:
         vscode.expect_stop_at(line_of(PROGRAM, "origin"))
         expect(vscode.line("margin = weight")).to_contain_text(spaced("margin: f32[4] all -0.4962"))
         expect(vscode.line("weight = torch")).not_to_contain_text("weight:")
+
+    def test_a_lens_that_was_refreshed_out_of_sight_works_at_once(self, vscode, long_program):
+        vscode.page.keyboard.press("F5")
+        go, restart = (vscode.editor.locator(".codelens-decoration a", has_text=text) for text in ("Go to", "Restart"))
+        go.click()
+        expect(restart).to_be_visible()
+        vscode.pick(f":{long_program}", str(long_program))
+        drawn = go.element_handle()
+        vscode.page.keyboard.type("pass; ")
+        vscode.page.keyboard.press("Control+s")
+        vscode.page.wait_for_function("link => !link.isConnected", arg=drawn)
+        go.click()
+        restart.click()
+        vscode.expect_stop_at(2)
 
     def test_break_on_nan_here_from_the_run_menu_and_then_a_crash_of_the_adapter(self, vscode):
         vscode.menu(vscode.line_number(line_of(PROGRAM, "origin")), "Break on NaN Here")

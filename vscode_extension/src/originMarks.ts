@@ -43,47 +43,59 @@ export class OriginMarks implements vscode.Disposable, vscode.CodeLensProvider {
     vscode.debug.onDidChangeActiveStackItem(() => this.draw()),
     // A tracker sees the hit in order with the resume before it; the custom event can arrive later.
     vscode.debug.registerDebugAdapterTrackerFactory(DEBUG_TYPE, {
-      createDebugAdapterTracker: (session) => ({
-        onDidSendMessage: (message: { event?: string; body: Hit }) => {
-          if (message.event !== "torchDap/hit") return;
-          this.hits.set(session.id, { ...message.body, session });
-          this.draw();
-        },
-      }),
+      createDebugAdapterTracker: (session) => this.track(session),
     }),
     onDidLeaveStop((session) => {
       if (this.hits.delete(session.id)) this.draw();
     }),
-    command("rerunToOrigin", async (sessionId: string) => {
-      const hit = this.hits.get(sessionId);
-      if (!hit?.origin?.address) throw new Error("That stop is over.");
-      const onItsRank = hit.session.parentSession ? ` and rank == ${hit.rank}` : "";
-      await restartWith(rootOf(hit.session), `address == ${JSON.stringify(hit.origin.address)}${onItsRank}`);
-    }),
-    command("goToOrigin", async (linked?: Origin) => {
-      const origin = linked ?? this.hits.get(vscode.debug.activeDebugSession?.id ?? "")?.origin;
-      if (!origin) throw new Error("This stop has no origin.");
-      await vscode.window.showTextDocument(vscode.Uri.file(origin.file), { selection: rangeOf(origin) });
-    }),
+    command("goToOrigin", () => this.goToOrigin(vscode.debug.activeDebugSession)),
   );
 
   provideCodeLenses(document: vscode.TextDocument): vscode.CodeLens[] {
     const lenses: vscode.CodeLens[] = [];
-    const add = (place: Place, title: string, name: string, argument: unknown) => {
-      const command = { title, command: `torchDap.${name}`, arguments: [argument] };
-      if (isIn(place, document)) lenses.push(new vscode.CodeLens(rangeOf(place), command));
-    };
     for (const { at, origin, session } of this.hits.values()) {
       if (!at || !origin || isSameLine(at, origin)) continue;
-      add(at, `Go to origin: ${path.basename(origin.file)}:${origin.line}`, "goToOrigin", origin);
-      if (origin.address && canRerun(rootOf(session)))
-        add(origin, "Restart and stop here", "rerunToOrigin", session.id);
+      const add = (place: Place, title: string, name: string) => {
+        const command = { title, command: `torchDap.${name}.${session.id}` };
+        if (isIn(place, document)) lenses.push(new vscode.CodeLens(rangeOf(place), command));
+      };
+      add(at, `Go to origin: ${path.basename(origin.file)}:${origin.line}`, "goToOrigin");
+      if (origin.address && canRerun(rootOf(session))) add(origin, "Restart and stop here", "rerunToOrigin");
     }
     return lenses;
   }
 
   dispose(): void {
     this.subscriptions.dispose();
+  }
+
+  private track(session: vscode.DebugSession): vscode.DebugAdapterTracker {
+    // Each session has its own commands, since a lens that takes arguments is dead from a refresh until its redraw.
+    const commands = vscode.Disposable.from(
+      command(`goToOrigin.${session.id}`, () => this.goToOrigin(session)),
+      command(`rerunToOrigin.${session.id}`, () => this.rerunToOrigin(session)),
+    );
+    return {
+      onDidSendMessage: (message: { event?: string; body: Hit }) => {
+        if (message.event !== "torchDap/hit") return;
+        this.hits.set(session.id, { ...message.body, session });
+        this.draw();
+      },
+      onWillStopSession: () => void commands.dispose(),
+    };
+  }
+
+  private async goToOrigin(session: vscode.DebugSession | undefined): Promise<void> {
+    const origin = session && this.hits.get(session.id)?.origin;
+    if (!origin) throw new Error("This stop has no origin.");
+    await vscode.window.showTextDocument(vscode.Uri.file(origin.file), { selection: rangeOf(origin) });
+  }
+
+  private async rerunToOrigin(session: vscode.DebugSession): Promise<void> {
+    const hit = this.hits.get(session.id);
+    if (!hit?.origin?.address) throw new Error("That stop is over.");
+    const onItsRank = session.parentSession ? ` and rank == ${hit.rank}` : "";
+    await restartWith(rootOf(session), `address == ${JSON.stringify(hit.origin.address)}${onItsRank}`);
   }
 
   private draw(): void {
