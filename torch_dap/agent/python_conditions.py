@@ -12,12 +12,12 @@ from ..conditions.dtypes import SPELLINGS
 from ..conditions.errors import suggestion
 from ..conditions.gutter import PREFIX
 from ..conditions.patterns import MATCHERS
-from ..conditions.words import WORDS
+from ..conditions.words import STATISTICS, WORDS
 from ..engine.core import get_engine
 from . import notices
 from .command import is_tensor, namespace
 
-_STATISTICS = "nan inf nonfinite nan_count inf_count absmax absmin mean std rms norm zeros within".split()  # noqa: SIM905
+_STATISTICS = STATISTICS - {"min", "max"}  # In Python these two stay the builtins.
 
 
 def holds(text: str, frame: FrameType) -> bool:

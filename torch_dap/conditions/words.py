@@ -144,6 +144,9 @@ _TABLE = (
 
 WORDS: dict[str, Word] = {word.name: word for word in _TABLE}
 
+STATISTICS = frozenset(word.name for word in _TABLE if word.cost in (Cost.SCAN, Cost.STATISTIC) and not word.event)
+"""The words that follow from the subject's values alone."""
+
 PHASES = ("forward", "backward", "optimizer")
 
 FUNCTIONS = ("abs", "all", "any", "bool", "float", "int", "len", "max", "min", "range", "round", "sorted", "sum")

@@ -14,7 +14,7 @@ from ..conditions import ConditionError, ops
 from ..conditions.scope import ScopeSettings
 from .clock import Clock
 from .hits import Hit, Origin
-from .imports import when_imported
+from .imports import running_distributed, when_imported
 from .muting import Muting
 from .observers import Observer
 from .plan import Plan
@@ -69,8 +69,7 @@ class Engine:
 
     @property
     def rank(self) -> int:
-        distributed = sys.modules.get("torch.distributed")
-        if self._runtime and distributed and distributed.is_available() and distributed.is_initialized():
+        if self._runtime and (distributed := running_distributed()):
             return int(distributed.get_rank())
         rank = os.environ.get("RANK", "")
         return int(rank) if rank.isdecimal() else 0

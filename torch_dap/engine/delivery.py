@@ -6,14 +6,13 @@ from contextlib import ExitStack
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-import torch
-
 from ..conditions import Condition
 from ..tensors import torch_internals as internals
 from ..tensors.locations import indices_of
 from ..tensors.statistics import Statistics
 from . import reports
 from .hits import Hit, Origin
+from .imports import running_distributed
 from .stacks import Place, place_of, program_frames
 from .threads import ThreadState
 from .triggers import Trigger
@@ -50,7 +49,7 @@ class Delivery:
         module: str | None = None,
     ) -> Hit:
         step, rank = self._engine.step, self._engine.rank
-        is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        is_distributed = running_distributed() is not None
         headline = reports.headline(what, at, step, rank if is_distributed else None, module)
         hit = Hit(condition, "\n".join([headline, *details]), step, rank, at, origin, subject=subject)
         if subject is not None:

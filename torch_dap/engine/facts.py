@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from ..conditions.words import STATISTICS
 from ..tensors.caching import once
 from ..tensors.statistics import Statistics
 from ..tensors.summary import brief, type_and_shape
@@ -23,9 +24,6 @@ if TYPE_CHECKING:
     from .operation import Operation, Output
 
 _FSDP = "torch.distributed.fsdp"
-_STATISTICS = frozenset(
-    "nan inf nonfinite nan_count inf_count min max absmax absmin mean std rms norm zeros within".split()  # noqa: SIM905
-)
 
 
 def operand_of(name: str, value: object) -> Operand:
@@ -55,7 +53,7 @@ class TensorFacts:
         return Statistics(self.t)
 
     def __getattr__(self, word: str) -> Any:
-        if word in _STATISTICS:
+        if word in STATISTICS:
             return getattr(self.statistics, word)
         raise AttributeError(word)
 

@@ -1,4 +1,4 @@
-"""Run something right after the program imports a module, without importing it any sooner."""
+"""Reaching modules that the program imports, without importing them any sooner."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -59,3 +59,9 @@ class _Loader:
         self._spec.loader = module.__loader__ = self._real
         self._real.exec_module(module)
         self._finish()
+
+
+def running_distributed() -> ModuleType | None:
+    """`torch.distributed`, if the program has a process group. It imports nothing."""
+    distributed = sys.modules.get("torch.distributed")
+    return distributed if distributed and distributed.is_available() and distributed.is_initialized() else None

@@ -4,7 +4,6 @@ import sys
 from collections.abc import Iterable, Iterator
 
 from ..conditions import globs
-from ..conditions.errors import suggestion
 from .scope import Scope
 from .stacks import Place
 from .triggers import Trigger
@@ -15,10 +14,10 @@ def unmatched_patterns(
 ) -> Iterator[str]:
     """A sentence for each. `names` has those that were seen of each word, `module` and `param`."""
     patterns = [each for trigger in triggers if trigger.condition for each in trigger.condition.name_patterns]
-    for word, pattern in (*patterns, *(("module", pattern) for pattern in scope.settings.modules)):
-        if not any(globs.matches(name, pattern) for name in names[word]):
-            kind = "module" if word == "module" else "parameter"
-            yield f"the pattern '{pattern}' never matched a {kind}{suggestion(pattern, names[word])}"
+    patterns += [("module", pattern) for pattern in scope.settings.modules]
+    for word, pattern, advice in globs.unmatched(patterns, names):
+        kind = "module" if word == "module" else "parameter"
+        yield f"the pattern '{pattern}' never matched a {kind}{advice}"
     if scope.reads_stacks:
         for key, pattern in scope.paths_that_miss({*places, *_loaded_files()}):
             yield f"the scope's {key} '{pattern}' never matched a file or Python module of the program"

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from ..engine.core import get_engine
 from ..engine.hits import Hit
+from ..engine.imports import running_distributed
 from ..engine.observers import Observer
 from .errors import TraceError
 from .folder import Claimant, claim, disk_use, join
@@ -143,9 +144,8 @@ class Recorder(Observer):
         parent = multiprocessing.parent_process()
         if parent is not None:
             return Claimant(f"children of {parent.pid}", self._engine.rank, multiprocessing.current_process().name)
-        distributed = sys.modules.get("torch.distributed")
-        is_ready = distributed is not None and distributed.is_available() and distributed.is_initialized()
-        ranks = distributed.get_world_size() if distributed and is_ready else os.environ.get("WORLD_SIZE", "1")
+        distributed = running_distributed()
+        ranks = distributed.get_world_size() if distributed else os.environ.get("WORLD_SIZE", "1")
         return Claimant(f"{ranks} ranks", self._engine.rank)
 
     def _notice_fork(self) -> None:

@@ -1,7 +1,8 @@
 """torchrun ends every rank when one exits with a status, so a rank that has had a hit must not be the first to go."""
 
 import os
-import sys
+
+from ...engine.imports import running_distributed
 
 try:
     import fcntl
@@ -25,9 +26,8 @@ class Siblings:
         """Returns when each of the others has exited, or waits too."""
         if self._descriptor is None:
             return
-        distributed = sys.modules.get("torch.distributed")
         # As exiting would, so that a rank that still waits for this one is told.
-        if distributed is not None and distributed.is_available() and distributed.is_initialized():
+        if distributed := running_distributed():
             distributed.destroy_process_group()
         fcntl.flock(self._descriptor, fcntl.LOCK_UN)
         fcntl.flock(self._descriptor, fcntl.LOCK_EX)

@@ -4,7 +4,6 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from ...conditions import Condition, ConditionError, globs, parse
-from ...conditions.errors import suggestion
 from ..errors import TraceError
 from ..events import event_at
 from ..part import Part
@@ -108,9 +107,9 @@ def _ranked_hit(fold: _Fold, conditions: Sequence[Condition]) -> tuple[tuple[int
 
 
 def _unmatched(conditions: Sequence[Condition], names: dict[str, set[str]]) -> Iterator[str]:
-    for word, pattern in (each for condition in conditions for each in condition.name_patterns):
-        if not any(globs.matches(name, pattern) for name in names[word]):
-            yield f"the pattern '{pattern}' matches no recorded {word}{suggestion(pattern, names[word])}"
+    patterns = (each for condition in conditions for each in condition.name_patterns)
+    for word, pattern, advice in globs.unmatched(patterns, names):
+        yield f"the pattern '{pattern}' matches no recorded {word}{advice}"
 
 
 def _blind_spots(part: Part) -> list[str]:
