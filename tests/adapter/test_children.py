@@ -75,14 +75,17 @@ def test_the_port_for_children_is_loopback_and_wants_the_token(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="ranks are named from /proc")
-def test_each_rank_is_a_named_session_and_the_maker_is_blamed():
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_each_rank_is_a_named_session_and_the_maker_is_blamed(strategy):
     program = PROGRAMS / "ranks.py"
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     with Client(children="start") as client, contextlib.ExitStack() as sessions:
         client.program = program
         arguments = ["--nproc-per-node", "2", "--master-addr", "127.0.0.1", "--master-port", str(port), str(program)]
-        client.launch(None, module="torch.distributed.run", args=arguments, env={"GLOO_SOCKET_IFNAME": "lo"})
+        client.launch(
+            None, module="torch.distributed.run", args=[*arguments, strategy], env={"GLOO_SOCKET_IFNAME": "lo"}
+        )
         ranks = {child.name: child for child in (sessions.enter_context(client.open_child()) for _ in range(2))}
         assert sorted(ranks) == ["rank 0", "rank 1"]
         stop = ranks["rank 1"].wait_for_stop()

@@ -26,9 +26,10 @@ def test_a_healthy_job_is_quiet_and_unchanged(tmp_path, strategy):
     result = run(tmp_path, *never, PROGRAM, strategy, "none", launcher=TORCHRUN, env=LOOPBACK)
     assert (result.status, result.hits) == (0, []), result.stderr
     plain = python(*TORCHRUN, PROGRAM, strategy, "none", env=LOOPBACK)
-    # Older versions of gloo print lines of their own.
     (checksum,) = re.findall("[0-9a-f]{64}", plain.stdout)
     assert checksum in result.stdout
+    # Older versions of gloo print lines of their own, in no fixed order.
+    assert result.stdout == plain.stdout or "[Gloo]" in plain.stdout
 
 
 @pytest.mark.parametrize(("strategy", "phase"), [("ddp", "forward"), ("ddp", "backward"), ("fsdp", "backward")])
