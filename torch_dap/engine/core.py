@@ -146,8 +146,11 @@ class Engine:
                 with self.muting:
                     getattr(observer, event)(*arguments)
             except Exception as error:
-                self.fault(error, f"{type(observer).__name__} is switched off")
-                self.remove_observer(observer)
+                self.switch_off(observer, error)
+
+    def switch_off(self, observer: Observer, error: Exception) -> None:
+        self.fault(error, f"{type(observer).__name__} is switched off")
+        self.remove_observer(observer)
 
     def muted(self) -> Muting:
         """Hides this thread's operations and reads, which are then the debugger's own."""

@@ -2,7 +2,6 @@
 
 import math
 import reprlib
-import sys
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -16,14 +15,11 @@ from ..tensors.statistics import Statistics
 from ..tensors.summary import brief, type_and_shape
 from ..tensors.values import readable, stored
 from .hits import Operand
-from .op_table import Role
 from .stacks import Place
 from .trails import INF, NAN, Birth
 
 if TYPE_CHECKING:
     from .operation import Operation, Output
-
-_FSDP = "torch.distributed.fsdp"
 
 
 def operand_of(name: str, value: object) -> Operand:
@@ -117,20 +113,11 @@ class SubjectFacts(TensorFacts):
     @once
     def has_values(self) -> bool:
         """False for memory that is uninitialised, or that a collective may still be filling."""
-        info = self.operation.info
-        if self.output is None or info.role in (Role.ALLOCATE, Role.COLLECTIVE):
+        if self.output is None or not self.operation.may_read(self.t):
             return False
-        if info.name.startswith("resize") or (info.name == "set" and self.t.dtype is torch.uint8):
-            return False
-        if info.role is Role.VIEW and _FSDP in sys.modules and self._is_run_by_fsdp():
-            return False
-        if info.role is Role.ARITHMETIC and not info.writes_some:
-            return (type(self.t) is Tensor and not self.t.is_meta) or self.statistics.has_values
-        return not self.operation.runtime.ledger.presumed_of(self.t) and stored(self.t) is not None
-
-    def _is_run_by_fsdp(self) -> bool:
-        """It allocates by resizing storages, which dispatches nothing, and makes views before it fills them."""
-        return any(place.python_module.startswith(_FSDP) for place in self.operation.live_stack.places[:1])
+        return (type(self.t) is Tensor and not self.t.is_meta and self.operation.info.fills_outputs) or (
+            stored(self.t) is not None
+        )
 
 
 class ParameterFacts(TensorFacts):

@@ -27,6 +27,10 @@ class Observer:
         """True while a `first_pass_only` observer needs the calling thread's operations at old stacks too."""
         return False
 
+    #: True spares the engine its own scan of results. `operation` may then come before `new_nan` and `new_inf` are
+    #: known, and outside `with_lazy_values`.
+    scans = False
+
     #: Replaces the engine's scope.
     scope: "Scope | None" = None
 
@@ -34,12 +38,8 @@ class Observer:
         """False lets the engine leave this observer, and perhaps the dispatch mode, out of that step."""
         return True
 
-    def vouches_for(self, operation: "Operation") -> bool:
-        """True says that all its subjects are finite. One that measures them anyway spares the engine a scan."""
-        return False
-
-    def operation(self, operation: "Operation") -> None:
-        """An operation has returned."""
+    def operation(self, operation: "Operation") -> bool | None:
+        """An operation has returned. From an observer that `scans`, True says that all its outputs are finite."""
 
     def birth(self, operation: "Operation") -> None:
         """`new_nan` or `new_inf` holds for a subject of an operation that was passed to `operation` before.

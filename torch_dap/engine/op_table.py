@@ -69,11 +69,14 @@ class OpInfo:
             self.call = partial(_call_within, internals.with_lazy_values, self.call)
 
         # For the hot path.
+        self.is_view = role is Role.VIEW
         self.looks_at_operands = role not in (Role.VIEW, Role.ALLOCATE)
         self.always_follows = role in (Role.ALLOCATE, Role.ADMIT) or self.communicates
         self.scans = role is Role.ARITHMETIC or name in policy.MAY_ACCUMULATE or self.is_cast
         self.takes_literals = role is Role.MOVE and not self.scans
         self.returns_all_it_writes = len(written) <= 1 and not (self.updates_statistics or self.is_paired)
+        self.writes_first = self.writes == self.argument_names[:1]
+        self.fills_outputs = role is Role.ARITHMETIC and not (self.writes_some or name.startswith("resize") or name == "set")
 
     def named(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
         names = self.argument_names or [f"argument {position}" for position in range(len(args))]

@@ -3,8 +3,10 @@
 import sys
 from dataclasses import dataclass
 from threading import get_ident
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 
 from ..tensors import torch_internals as internals
@@ -21,6 +23,8 @@ from .trails import Site
 
 if TYPE_CHECKING:
     from .runtime import Runtime
+
+_FSDP = "torch.distributed.fsdp"
 
 
 @dataclass(eq=False, slots=True)
@@ -54,6 +58,7 @@ class Operation:
         self.cause = ""
         self.node = internals.current_node()
         self.has_hit = False
+        self.is_observed = False
         #: False while a birth in backward waits for its node's results.
         self.is_judged = True
 
@@ -63,7 +68,7 @@ class Operation:
 
     @property
     def is_view(self) -> bool:
-        return self.info.role is Role.VIEW
+        return self.info.is_view
 
     @property
     def is_collective(self) -> bool:
@@ -95,7 +100,11 @@ class Operation:
 
     @once
     def live_site(self) -> Site:
-        site = self.runtime.sites.here(sys._getframe(1))
+        return self.site_at(sys._getframe(1))
+
+    def site_at(self, frame: FrameType | None) -> Site:
+        """The live site, from any frame between the program's and ours. The further out, the less there is to walk."""
+        site = self.runtime.sites.here(frame)
         waiting = self.state.backward_frame
         if waiting and get_ident() != self.state.ident and all(p.author is Author.TORCH for p in site.stack.places):
             return self.runtime.sites.here(waiting)
@@ -162,10 +171,16 @@ class Operation:
     @once
     def outputs(self) -> list[Output]:
         """What it returned, then what it wrote without returning it."""
-        written = self.info.written(self.args, self.kwargs)
+        info, result = self.info, self.result
+        if isinstance(result, Tensor) and info.returns_all_it_writes:
+            if not info.writes:
+                return [Output("output", result, None, False)]
+            if info.writes_first and self.args and result is self.args[0]:
+                return [Output("output", result, None, True)]
+        written = info.written(self.args, self.kwargs)
         written_ids = {id(tensor) for _, tensor, _ in written}
-        returned = [] if self.info.is_paired and written else positioned(self.result)
-        if self.info.has_work_space:
+        returned = [] if info.is_paired and written else positioned(result)
+        if info.has_work_space:
             returned = [(None, tensor) for _, tensor in returned[:1]]
         outputs = [
             Output("output" if len(returned) == 1 else f"output[{slot}]", tensor, slot, id(tensor) in written_ids)
@@ -196,6 +211,24 @@ class Operation:
             name: value[position] if isinstance(value, list | tuple) and position < len(value) else value
             for name, value in read.items()
         }
+
+    def may_read(self, tensor: Tensor) -> bool:
+        """False for an output that is uninitialised, or that a collective may still be filling."""
+        info = self.info
+        if info.fills_outputs:
+            return True
+        if info.role in (Role.ALLOCATE, Role.COLLECTIVE):
+            return False
+        if info.name.startswith("resize") or (info.name == "set" and tensor.dtype is torch.uint8):
+            return False
+        if info.role is Role.VIEW and _FSDP in sys.modules and self._is_run_by_fsdp():
+            return False
+        ledger = self.runtime.ledger
+        return not (ledger.entries and ledger.presumed_of(tensor))
+
+    def _is_run_by_fsdp(self) -> bool:
+        """It allocates by resizing storages, which dispatches nothing, and makes views before it fills them."""
+        return any(place.python_module.startswith(_FSDP) for place in self.live_stack.places[:1])
 
     def overwrote(self, tensor: object) -> bool:
         return any(output.is_written and output.tensor is tensor for output in self.outputs)

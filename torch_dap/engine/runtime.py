@@ -169,8 +169,13 @@ class Runtime:
             self.operation_raised(state, info, args, kwargs, error)
             raise
         operation.seconds = perf_counter() - started
+        plan, is_finite = self.engine.plan, not info.scans
+        if plan.scanner and not needs_following:
+            is_finite |= self.operation_hits.scan(operation, plan, sys._getframe(1).f_back)
+            if is_finite and plan.ends_with_scanner and not (info.is_higher_order or self.sampling.may_want(operation)):
+                return operation.result
         with self.shield():
-            if info.scans and not needs_following and not self.operation_hits.is_vouched_for(operation):
+            if not (needs_following or is_finite):
                 needs_following = not is_clean(info, args, kwargs, operation.result)
             self._finish(operation, before if needs_following else None, threats)
         return operation.result

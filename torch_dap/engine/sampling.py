@@ -26,6 +26,13 @@ class Sampling:
         self._engine = engine
         self._at_old_stacks = 0
 
+    def may_want(self, operation: Operation) -> bool:
+        """False lets one of a stream of detailed operations go without `offer`."""
+        observers = self._engine.plan.first_pass_observers
+        if not observers or operation.phase != "forward":
+            return False
+        return not operation.stack.was_sighted or any(observer.is_mid_statement for observer in observers)
+
     def offer(self, operation: Operation) -> None:
         """Shows the operation to those who want it, and decides when the thread's next one is looked at."""
         plan, state = self._engine.plan, operation.state

@@ -7,6 +7,7 @@ import sqlite3
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -32,6 +33,7 @@ _MOST_PENDING = 4000
 _LONGEST_SECONDS = 2.0
 # SQLite must not close, in a forked child, a file that its parent is writing.
 _inherited: list[PartWriter] = []
+_recorders: "weakref.WeakSet[Recorder]" = weakref.WeakSet()
 
 
 class Recorder(Observer):
@@ -40,11 +42,14 @@ class Recorder(Observer):
     def __init__(self, folder: str | os.PathLike[str], options: RecordOptions | None = None) -> None:
         self._folder, self._options = Path(folder).absolute(), options or RecordOptions()
         self._engine = get_engine()
+        # A condition on which values to keep may ask about births.
+        self.scans = not self._options.values
         self._process, self._lock = os.getpid(), threading.RLock()
         self._writer: PartWriter | None = None
         self._scribe: Scribe | None = None
         self._is_over = False
-        self._due = 0.0
+        self._due, self._due_event = 0.0, 0
+        _recorders.add(self)
         self._parent = os.environ.get(_PARENT)
         parent_id, _, parent_folder = (self._parent or "").partition(":")
         if parent_folder == str(self._folder) and parent_id != str(self._process):
@@ -58,11 +63,17 @@ class Recorder(Observer):
     def wants_step(self, step: int) -> bool:
         return not self._is_over and step % self._options.every == 0
 
-    def vouches_for(self, operation: "Operation") -> bool:
-        return bool(self._write(lambda scribe: scribe.measure_ahead(operation)))
-
-    def operation(self, operation: "Operation") -> None:
-        self._write(lambda scribe: scribe.operation(operation))
+    def operation(self, operation: "Operation") -> bool:
+        """As `_write`, spelt out for the sake of speed."""
+        with self._lock:
+            scribe, writer = self._scribe, self._writer
+            if scribe is None or writer is None or writer.next_event > self._due_event or time.monotonic() > self._due:
+                return bool(self._write(lambda scribe: scribe.operation(operation)))
+            try:
+                return scribe.operation(operation)
+            except Exception as error:
+                self._fail(error)
+                return False
 
     def birth(self, operation: "Operation") -> None:
         self._write(lambda scribe: scribe.birth(operation))
@@ -84,7 +95,6 @@ class Recorder(Observer):
         self._write(lambda scribe: scribe.hit(hit), commit=True)
 
     def close(self) -> None:
-        self._notice_fork()
         with self._lock:
             if self._scribe is not None:
                 self._write(lambda scribe: None, commit=True)
@@ -98,26 +108,30 @@ class Recorder(Observer):
         self, action: "Callable[[Scribe], object]", commit: bool = False, completed: int | None = None
     ) -> object:
         """The action's result, or None once recording is over."""
-        self._notice_fork()
         with self._lock:
             if self._is_over:
                 return None
             try:
                 writer = self._writer or self._join()
                 result = action(self._scribe or self._start(writer))
-                if commit or writer.pending >= _MOST_PENDING or time.monotonic() > self._due:
+                if commit or writer.next_event > self._due_event or time.monotonic() > self._due:
                     writer.describe(rank=self._engine.rank)
-                    writer.commit(completed)
-                    self._due = time.monotonic() + _LONGEST_SECONDS
-            except (OSError, sqlite3.Error, TraceError) as error:
-                self._end(_reason(error))
-                self._engine.notice(
-                    f"recording in {self._folder} has stopped, and your program goes on: {_reason(error)}"
-                )
+                    self._commit(writer, completed)
             except Exception as error:
-                self._end(f"a fault in torch-dap: {error!r}")
-                raise
+                self._fail(error)
             return None if self._is_over else result
+
+    def _commit(self, writer: PartWriter, completed: int | None = None) -> None:
+        writer.commit(completed)
+        self._due, self._due_event = time.monotonic() + _LONGEST_SECONDS, writer.next_event + _MOST_PENDING - 2
+
+    def _fail(self, error: Exception) -> None:
+        """Ends the recording. A fault of our own goes on to the engine, which reports it."""
+        if not isinstance(error, OSError | sqlite3.Error | TraceError):
+            self._end(f"a fault in torch-dap: {error!r}")
+            raise error
+        self._end(_reason(error))
+        self._engine.notice(f"recording in {self._folder} has stopped, and your program goes on: {_reason(error)}")
 
     def _start(self, writer: PartWriter) -> "Scribe":
         from .recording.scribe import Scribe
@@ -129,8 +143,7 @@ class Recorder(Observer):
         self._writer = writer = PartWriter(self._folder, part, self._options, is_worker)
         writer.describe(rank=self._engine.rank, worker=is_worker, options=self._options.to_json())
         writer.describe(command=sys.orig_argv, python=platform.python_version())
-        writer.commit()
-        self._due = time.monotonic() + _LONGEST_SECONDS
+        self._commit(writer)
         return writer
 
     def _join(self) -> PartWriter:
@@ -148,17 +161,25 @@ class Recorder(Observer):
         ranks = distributed.get_world_size() if distributed else os.environ.get("WORLD_SIZE", "1")
         return Claimant(f"{ranks} ranks", self._engine.rank)
 
-    def _notice_fork(self) -> None:
-        if self._process != os.getpid():
-            self._process, self._lock = os.getpid(), threading.RLock()
-            _inherited.extend(filter(None, [self._writer]))
-            self._writer = self._scribe = None
+    def after_fork(self) -> None:
+        self._process, self._lock = os.getpid(), threading.RLock()
+        _inherited.extend(filter(None, [self._writer]))
+        self._writer = self._scribe = None
 
     def _end(self, ending: str) -> None:
         self._is_over = True
         writer, self._writer, self._scribe = self._writer, None, None
         if writer is not None:
             writer.close(ending)
+
+
+def _after_fork() -> None:
+    for recorder in _recorders:
+        recorder.after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def _reason(error: Exception) -> str:

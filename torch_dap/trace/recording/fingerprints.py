@@ -30,7 +30,7 @@ def sum_and_fingerprint(chunk: Tensor, offset: int) -> tuple[float, float]:
 
 def of_list(numbers: list[float]) -> float:
     """Of at most one period of numbers."""
-    return float(sum(map(operator.mul, numbers, _listed_cosines())))
+    return float(sum(map(operator.mul, numbers, cosines())))
 
 
 def is_dense(values: Tensor) -> bool:
@@ -59,7 +59,8 @@ def _cosines(dtype: torch.dtype, device: torch.device) -> Tensor:
 
 
 @functools.cache
-def _listed_cosines() -> list[float]:
+def cosines() -> list[float]:
+    """One period of the weights."""
     return _cosines(torch.float64, torch.device("cpu"))[:PERIOD].tolist()
 
 

@@ -14,20 +14,25 @@ from torch import Tensor
 
 from ...tensors.chunks import pieces, without_repeats
 from ...tensors.statistics import Statistics
+from ...tensors.torch_internals import with_lazy_values
 from ...tensors.values import last_offset, readable
-from ..schema import FINGERPRINT_STAND_INS, Measures
+from ..schema import FINGERPRINT_PERIOD, FINGERPRINT_STAND_INS, Measures
 from .fingerprints import is_dense, of_list, sum_and_fingerprint, without_copying
+from .tally import LARGEST, SMALLEST, Tally, combined, of_zeros
+
+try:
+    from . import host
+except ImportError:  # The program's interpreter has no NumPy 2.
+    host = None  # type: ignore[assignment]
 
 _CHUNK = 1 << 20
 _ROW = 1024
 _FEW = 384
 # Up to this many elements the cost is in the calls, not in the passes, so the work is done in float64.
-_SMALL = 1 << 12
+_SMALL = FINGERPRINT_PERIOD
 _WIDE = (torch.float64, torch.int64, torch.int32)
 _PLAIN = (*_WIDE, torch.float32, torch.float16, torch.bfloat16, torch.int16, torch.int8, torch.uint8, torch.bool)
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-# Between these, squares neither overflow nor vanish in float32.
-_SMALLEST, _LARGEST = 1e-15, 1e15
 # Below this share of the mean square, a variance taken from sums has lost too many digits.
 _CANCELLATION = {torch.float32: 0.02, torch.float64: 1e-8}
 _MOST_REPEATED = 1 << 24
@@ -39,14 +44,22 @@ _scratch = threading.local()
 
 def measure(tensor: Tensor) -> Measures | None:
     """None for a tensor with no values, such as a meta tensor, or with too many to read."""
-    values = values_of(tensor)
-    if values is None or (_is_vast(values) and _is_vast(without_repeats(values))):
-        return None
-    count = values.numel()
-    if not count or tensor.layout is not torch.strided or values.dtype not in _PLAIN or _is_vast(values):
-        return _measure_any(values, Statistics(tensor))
-    measures = _measure_few(values) if count <= _FEW else _measure_finite(values, count)
-    return measures or _measure_any(values, Statistics(values))
+    elements = host and host.elements_of(tensor)
+    if elements is not None:
+        count = len(elements)
+        measures = _of_number(elements.item()) if count == 1 else _of_tally(host.tally(elements), tensor, count)
+        if measures is not None:
+            return measures
+    with with_lazy_values():
+        values = values_of(tensor)
+        if values is None or (_is_vast(values) and _is_vast(without_repeats(values))):
+            return None
+        count = values.numel()
+        is_plain = tensor.layout is torch.strided and values.dtype in _PLAIN and not _is_vast(values)
+        if not count or not is_plain or elements is not None:
+            return _measure_any(values, Statistics(tensor))
+        measures = _measure_few(values) if count <= _FEW else _of_tally(_tally(values, count), values, count)
+        return measures or _measure_any(values, Statistics(values))
 
 
 def derived(known: Measures, tensor: Tensor, is_reordered: bool, is_view: bool) -> Measures | None:
@@ -54,19 +67,18 @@ def derived(known: Measures, tensor: Tensor, is_reordered: bool, is_view: bool) 
     if not is_reordered and (is_view or known.fingerprint == known.fingerprint):
         return known
     if is_view and not tensor.is_nested and tensor.numel() > _LARGE_VIEW:
-        return known._replace(fingerprint=math.nan)
-    values = values_of(tensor)
-    is_finite = not (known.nan_count or known.posinf_count or known.neginf_count) and known.norm < _LARGEST
-    if (
-        values is None
-        or not is_finite
-        or values.numel() <= _FEW
-        or values.dtype not in _PLAIN
-        or tensor.layout is not torch.strided
-    ):
+        return Measures(*known[:-1], math.nan)
+    is_finite = not (known.nan_count or known.posinf_count or known.neginf_count) and known.norm < LARGEST
+    if not is_finite or tensor.numel() <= _SMALL or tensor.layout is not torch.strided:
         return measure(tensor)
-    chunks = _chunks(values, _working_type(values, values.numel()))
-    return known._replace(fingerprint=sum(sum_and_fingerprint(chunk, offset)[1] for offset, chunk in chunks))
+    if (elements := host and host.elements_of(tensor)) is not None:
+        return Measures(*known[:-1], host.fingerprint(elements))
+    with with_lazy_values():
+        values = values_of(tensor)
+        if values is None or values.dtype not in _PLAIN:
+            return measure(tensor)
+        chunks = _chunks(values, _working_type(values, values.numel()))
+        return Measures(*known[:-1], sum(sum_and_fingerprint(chunk, offset)[1] for offset, chunk in chunks))
 
 
 def values_of(tensor: Tensor) -> Tensor | None:
@@ -92,7 +104,7 @@ def _measure_few(values: Tensor) -> Measures | None:
     """None unless every element is finite. Calling torch would cost more than Python's own loops."""
     numbers = [values.item()] if values.ndim == 0 else (values if values.ndim == 1 else values.reshape(-1)).tolist()
     count, norm = len(numbers), math.hypot(*numbers)
-    if not norm < _LARGEST:
+    if not norm < LARGEST:
         return None
     low, high = float(min(numbers)), float(max(numbers))
     mean = low if low == high else sum(numbers) / count
@@ -102,38 +114,53 @@ def _measure_few(values: Tensor) -> Measures | None:
     return Measures(0, 0, 0, low, high, absmin, mean, spread, norm / math.sqrt(count), norm, zeros, of_list(numbers))
 
 
-def _measure_finite(values: Tensor, count: int) -> Measures | None:
+def _of_number(number: float) -> Measures | None:
+    size = abs(number)
+    if not size < LARGEST:
+        return None
+    return Measures(0, 0, 0, number, number, size or math.nan, number, math.nan, size, size, float(not size), number)
+
+
+def _of_tally(tally: Tally | None, tensor: Tensor, count: int) -> Measures | None:
     """None unless every element is finite and of a moderate size."""
+    if tally is None:
+        return None
+    low, high, absmin, zeros, total, squares, fingerprint = tally
+    if low > -SMALLEST and high < SMALLEST and zeros < count:
+        return None
+    mean = low if low == high else total / count
+    deviations = 0.0 if low == high else squares - total * mean
+    if low != high and deviations < _CANCELLATION[torch.float32] * squares:
+        dtype = _working_type(tensor, count)
+        if deviations < _CANCELLATION[dtype] * squares:
+            deviations = _squared_deviations(tensor.detach(), dtype, mean)
+    spread, norm = math.sqrt(deviations / (count - 1)), math.sqrt(squares)
+    absmin = absmin if zeros < count else math.nan
+    return Measures(0, 0, 0, low, high, absmin, mean, spread, norm / math.sqrt(count), norm, zeros / count, fingerprint)
+
+
+def _tally(values: Tensor, count: int) -> Tally | None:
     dtype = _working_type(values, count)
     permuted = None
     if values.dtype is dtype and not values.is_contiguous() and is_dense(values):
         permuted = without_copying(values)
         values = values if permuted is None else values.as_strided((count,), (1,))
-    low, high, absmin = math.inf, -math.inf, math.inf
-    total = squares = fingerprint = zeros = 0.0
-    for offset, chunk in _chunks(values, dtype):
-        bounds = torch.aminmax(chunk)
-        least, most = bounds[0].item(), bounds[1].item()
-        if not -_LARGEST < least <= most < _LARGEST:
-            return None
-        low, high = min(low, least), max(high, most)
-        if least == most == 0:
-            zeros += chunk.numel()
-            continue
-        chunk_total, chunk_fingerprint = sum_and_fingerprint(chunk, offset)
-        total, fingerprint = total + chunk_total, fingerprint + chunk_fingerprint
-        squares += _sum_of_squares(chunk)
-        chunk_zeros, chunk_absmin = _near_zero(chunk, least, most)
-        zeros, absmin = zeros + chunk_zeros, min(absmin, chunk_absmin)
-    if 0 < max(-low, high) < _SMALLEST:
+    if permuted is not None and (elements := host and host.elements_of(values)) is not None:
+        tally = host.tally(elements)
+    else:
+        tally = combined(_tally_of_chunk(chunk, offset) for offset, chunk in _chunks(values, dtype))
+    return tally if tally is None or permuted is None else (*tally[:-1], permuted)
+
+
+def _tally_of_chunk(chunk: Tensor, offset: int) -> Tally | None:
+    low, high = (bound.item() for bound in torch.aminmax(chunk))
+    if not -LARGEST < low <= high < LARGEST:
         return None
-    mean = low if low == high else total / count
-    deviations = 0.0 if low == high else squares - total * mean
-    if low != high and deviations < _CANCELLATION[dtype] * squares:
-        deviations = _squared_deviations(values, dtype, mean)
-    spread, norm = math.sqrt(deviations / (count - 1)), math.sqrt(squares)
-    absmin, fingerprint = absmin if zeros < count else math.nan, fingerprint if permuted is None else permuted
-    return Measures(0, 0, 0, low, high, absmin, mean, spread, norm / math.sqrt(count), norm, zeros / count, fingerprint)
+    if low == high == 0:
+        return of_zeros(chunk.numel())
+    total, fingerprint = sum_and_fingerprint(chunk, offset)
+    zeros, absmin = _near_zero(chunk, low, high)
+    return low, high, absmin, zeros, total, _sum_of_squares(chunk), fingerprint
 
 
 def _measure_any(values: Tensor, statistics: Statistics) -> Measures:

@@ -22,24 +22,18 @@ class Places:
 
     def of_operation(self, operation: "Operation") -> tuple[int, str | None]:
         """Its site, and its thread's name. The rank and that name are slow to ask for, and stay put at one place."""
-        scope, state = self._scope(), operation.state
-        key = (
-            operation.name,
-            operation.phase,
-            operation.module,
-            operation.live_stack,
-            scope,
-            state.serial,
-            state.ident,
-        )
-        found: tuple[int, str | None] | None = operation.stack.memo.setdefault(self._token, {}).get(key)
+        scope, state, live = self._scope(), operation.state, operation.live_site
+        shown = live if operation.node is None else operation.site
+        key = (operation.name, operation.phase, shown.module, live.stack, scope, state.serial, state.ident)
+        memo = shown.stack.memo.get(self._token) or shown.stack.memo.setdefault(self._token, {})
+        found: tuple[int, str | None] | None = memo.get(key)
         if found is None:
             stack, running, thread = operation.stack, operation.live_stack, operation.thread_name
             innermost, origin = self._frames(stack.places, scope.blame(stack))
             at = self._frames(running.places, scope.blame(running))[1]
             words = (operation.name, operation.phase, operation.module, None, operation.rank, thread)
             site = self._writer.site(SiteKey("operation", *words, operation.ignored, innermost, origin, at))
-            found = stack.memo[self._token][key] = (site, thread)
+            found = memo[key] = (site, thread)
         return found
 
     def of_parameters(self, kind: str, parameters: Sequence[Any]) -> list[int]:

@@ -49,47 +49,37 @@ class Scribe:
         self._births: dict[tuple[int, int, str | None], tuple[int, str | None, dict[str, Key]]] = {}
         #: The rows of the last gradients or parameters, by `id`, until another operation runs.
         self._parameters: dict[int, Key] = {}
-        self._ahead: tuple[object, list[Measures | None]] = (None, [])
         self._names: dict[int, str] = {}
         self._harmed_lines: set[Place | None] = set()
         writer.describe(began=time.time(), torch=str(torch.__version__), scope=scope().settings.to_json())
 
-    def measure_ahead(self, operation: Operation) -> bool:
-        """Measure its outputs now, to be written by `operation`. True when all of them are finite."""
-        found = [self._measure(subject.t) if subject.has_values else None for subject in operation.subjects]
-        self._ahead = ((operation.state.ident, operation.step, operation.index), found)
-        return all(measures is not None and not any(measures[:3]) for measures in found)
-
-    def operation(self, operation: Operation) -> None:
-        started = self._now() - round(operation.seconds * 1e6)
+    def operation(self, operation: Operation) -> bool:
+        """True when all its outputs were read and are finite."""
+        writer, seconds = self._writer, operation.seconds
+        started = round((time.perf_counter() - self._began - seconds) * 1e6)
         site, thread = self._places.of_operation(operation)
-        event, step = self._writer.next_event, operation.step
-        if operation.index != self._last_index.get(thread, 0) + 1:
+        event, step, index = writer.next_event, operation.step, operation.index
+        if index != self._last_index.get(thread, 0) + 1:
             self._storages.epoch += 1
-        self._last_index[thread] = operation.index
+        self._last_index[thread] = index
         self._parameters.clear()
 
         tensors = _arguments(operation)
         inputs = self._inputs(operation, tensors)
-        is_spoiled = False
-        ahead = self._ahead[1] if self._ahead[0] == (operation.state.ident, step, operation.index) else None
+        is_spoiled, is_read = False, True
         for slot, output in enumerate(operation.outputs):
-            measures = self._output(
-                operation, slot, output, inputs[0] if inputs else None, ahead[slot] if ahead else None
-            )
-            is_spoiled = is_spoiled or (measures is not None and any(measures[:3]))
-        self._writer.event(
-            step,
-            site,
-            started,
-            self._references(inputs),
-            number=operation.index if operation.is_numbered else None,
-            duration=round(operation.seconds * 1e9),
-        )
+            measures = self._output(operation, slot, output, inputs[0] if inputs else None)
+            if measures is None:
+                is_read = False
+            elif measures[0] or measures[1] or measures[2]:
+                is_spoiled = True
+        number = index if operation.is_numbered else None
+        writer.event(step, site, started, inputs, number, round(seconds * 1e9))
         if is_spoiled:
             self._note_birth(operation, event, {id(t): known.key for t, known in zip(tensors, inputs, strict=True)})
         for subject in operation.subjects if self._keeper.has_conditions else ():
             self._keeper.offer("operation", subject, step, (event, subject.slot))
+        return is_read and not is_spoiled
 
     def birth(self, operation: Operation) -> None:
         found = self._births.get((operation.step, operation.index, operation.thread_name))
@@ -108,9 +98,11 @@ class Scribe:
             memory, view = self._storages.find(facts.parameter)
             memory.names[view] = facts.param
             known = self._refer(facts.t, facts.step, -1)
-            self._add_row(0, facts.t, facts.param, self._completed(known, facts.t))
-            inputs = self._references([known])
-            self._writer.event(facts.step, site, self._now(), inputs, amount=getattr(facts, kind))
+            measures = self._completed(known, facts.t)
+            self._add_row(0, facts.t, facts.param, measures)
+            is_norm_known = kind == "grad_norm" and measures is not None and not any(measures[:3])
+            amount = measures.norm if is_norm_known else getattr(facts, kind)
+            self._writer.event(facts.step, site, self._now(), [known], amount=amount)
             self._parameters[id(facts.t)] = (event, 0)
             self._keeper.offer(kind, facts, facts.step, (event, 0))
 
@@ -128,7 +120,7 @@ class Scribe:
             known = self._refer(hit.subject, hit.step, -1)
             self._add_row(0, hit.subject, None, self._completed(known, hit.subject))
             inputs.append(known)
-        self._writer.event(hit.step, self._places.of_hit("harm", hit), self._now(), self._references(inputs))
+        self._writer.event(hit.step, self._places.of_hit("harm", hit), self._now(), inputs)
         self._writer.hit(event, False, {**hit.to_json(), "received": hit.received})
         line = hit.origin.place if hit.origin else None
         if line not in self._harmed_lines:
@@ -143,7 +135,6 @@ class Scribe:
         self._writer.hit(self._writer.next_event - 1, True, hit.to_json())
 
     def _inputs(self, operation: Operation, tensors: list[Tensor]) -> list[Known]:
-        picks = operation.is_view or operation.name in _PICKERS
         inputs = []
         for position, tensor in enumerate(tensors):
             memory, view = self._storages.find(tensor)
@@ -151,8 +142,9 @@ class Scribe:
             if known is None or known.epoch != self._storages.epoch or memory.is_shared or known.step != operation.step:
                 if type(tensor) is Parameter and view not in memory.names and operation.module is not None:
                     memory.names[view] = self._name_of(tensor, operation)
+                picks = operation.is_view or operation.name in _PICKERS
                 is_costly = picks and tensor.numel() > max(_LARGE, 4 * sum(o.tensor.numel() for o in operation.outputs))
-                is_unfilled = operation.is_view and not all(each.has_values for each in operation.subjects[:1])
+                is_unfilled = operation.is_view and not all(operation.may_read(o.tensor) for o in operation.outputs[:1])
                 can_measure = not (is_costly or is_unfilled or operation.overwrote(tensor))
                 known = self._refer(tensor, operation.step, -1 - position, can_measure)
             inputs.append(known)
@@ -181,26 +173,25 @@ class Scribe:
         memory.remember(view, known)
         return known
 
-    def _output(
-        self, operation: Operation, slot: int, output: Output, source: Known | None, measures: Measures | None
-    ) -> Measures | None:
-        tensor, event, is_view = output.tensor, self._writer.next_event, operation.is_view
+    def _output(self, operation: Operation, slot: int, output: Output, source: Known | None) -> Measures | None:
+        tensor, event, is_view = output.tensor, self._writer.next_event, operation.info.is_view
         memory, view = self._storages.find(tensor)
         is_reordered = _COPIES.get(operation.name)
         same = source.measures if source and source.epoch == self._storages.epoch else None
         # `view(dtype)` keeps the bits and changes the values.
         if same and is_reordered is not None and operation.args[0].dtype is tensor.dtype:
             measures = derived(same, tensor, is_reordered and tensor.ndim > 1, is_view)
-        elif measures is None and operation.subjects[slot].has_values:
-            measures = self._measure(tensor)
-        if operation.is_collective:
+        else:
+            measures = self._measure(tensor) if operation.may_read(tensor) else None
+        is_collective = operation.info.communicates and operation.is_collective
+        if is_collective:
             memory.is_shared = True
-        if not is_view and (output.is_written or operation.is_collective or not memory.views):
+        if not is_view and (output.is_written or is_collective or not memory.views):
             memory.written(event)
         # A view that is just like its base, as from `detach`, does not become the producer of the base.
         if view not in memory.views:
             memory.remember(view, Known((event, slot), operation.step, event, measures, self._storages.epoch))
-        self._add_row(slot, tensor, _name(tensor, memory, view), measures)
+        self._add_row(slot, tensor, _name(tensor, memory, view) if memory.names else None, measures)
         return measures
 
     def _measure(self, tensor: Tensor) -> Measures | None:
@@ -264,10 +255,6 @@ class Scribe:
                 for name, copy in {**_tensors(*hit.origin.inputs), **outputs}.items():
                     if name in keys:
                         self._keeper.keep(step, keys[name], copy)
-
-    def _references(self, inputs: list[Known]) -> str:
-        event = self._writer.next_event
-        return f"[{','.join([f'[{event - known.key[0]},{known.key[1]}]' for known in inputs])}]"
 
     def _sees_everything(self) -> bool:
         return self._records_every_step and self._scope().is_everywhere

@@ -1,7 +1,7 @@
 """What the recorder remembers of live tensors: who produced each, and its measures. It keeps no storage alive."""
 
-import weakref
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from weakref import ref
 
 from torch import Tensor, UntypedStorage
 
@@ -24,17 +24,18 @@ class Known:
     epoch: int
 
 
-@dataclass(slots=True)
 class Memory:
     """One storage."""
 
-    reference: "weakref.ref[UntypedStorage] | None" = None
-    views: dict[object, Known] = field(default_factory=dict)
-    writer: int | None = None
-    #: NumPy or a collective may write it with no operation to tell us.
-    is_shared: bool = False
-    #: The names of the views that are parameters.
-    names: dict[object, str | None] = field(default_factory=dict)
+    __slots__ = ("is_shared", "names", "views", "writer")
+
+    def __init__(self, is_shared: bool = False) -> None:
+        self.views: dict[object, Known] = {}
+        self.writer: int | None = None
+        #: NumPy or a collective may write it with no operation to tell us.
+        self.is_shared = is_shared
+        #: The names of the views that are parameters.
+        self.names: dict[object, str | None] = {}
 
     def written(self, event: int) -> None:
         self.views.clear()
@@ -49,7 +50,7 @@ class Memory:
 
 class Storages:
     def __init__(self) -> None:
-        self._memories: dict[int, Memory] = {}
+        self._memories: dict[ref[UntypedStorage], Memory] = {}
         #: Advanced whenever operations may have run unseen.
         self.epoch = 0
 
@@ -63,12 +64,11 @@ class Storages:
         except (RuntimeError, NotImplementedError):  # A sparse tensor has no storage of its own.
             return Memory(), None
         # torch keeps one Python object for as long as the storage lives.
-        identity, memories = id(storage), self._memories
-        memory = memories.get(identity)
+        memories = self._memories
+        memory = memories.get(ref(storage))
         if memory is None:
-            memory = memories[identity] = Memory(weakref.ref(storage, lambda _: memories.pop(identity, None)))
             # A conjugate view looks just like its base.
-            memory.is_shared = tensor.is_complex()
+            memory = memories[ref(storage, memories.pop)] = Memory(is_shared=view[3].is_complex)
         if not storage.resizable():
             memory.is_shared = True
         return memory, view

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import shutil
 import sqlite3
@@ -9,7 +10,7 @@ import tokenize
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..errors import TraceError
 from ..folder import disk_use, index_path, values_path
@@ -17,11 +18,16 @@ from ..options import RecordOptions
 from ..schema import KEPT, Measures
 from ..sites import SiteKey
 
+if TYPE_CHECKING:
+    from .storages import Known
+
 Place = tuple[str, int, str]
 """A frame's file, line and function."""
 
 _LONGEST_SOURCE = 1 << 20
-_NO_MEASURES = (None,) * len(Measures._fields)
+# SQLite stores NaN as NULL, and Python binds it several times faster than None.
+_NULL = math.nan
+_NO_MEASURES = (_NULL,) * len(Measures._fields)
 # A generous size for any row but a file's or a hit's, and what a transaction needs beside its rows.
 _ROW_BYTES = 100
 _TRANSACTION_BYTES = 50_000
@@ -40,6 +46,9 @@ class PartWriter:
         self._options = options
         self._is_worker = is_worker
         self._rows: dict[str, list[tuple[Any, ...]]] = defaultdict(list)
+        #: Noted between operations, whose work empties the caches, and made into rows many at a time.
+        self._events: list[tuple[Any, ...]] = []
+        self._tensors: list[tuple[Any, ...]] = []
         self._ids: dict[str, dict[Any, int]] = defaultdict(dict)
         self._flags: list[tuple[int, int, int]] = []
         self._newest = -1
@@ -53,10 +62,6 @@ class PartWriter:
         self._index = sqlite3.connect(index_path(folder, part), isolation_level=None, check_same_thread=False)
         # With a write-ahead log a reader never holds up the training, and a kill loses only the open transaction.
         self._index.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA busy_timeout = 0;")
-
-    @property
-    def pending(self) -> int:
-        return len(self._rows["events"])
 
     def describe(self, **facts: object) -> None:
         self._rows["meta"] += [(key, json.dumps(value)) for key, value in facts.items()]
@@ -89,26 +94,21 @@ class PartWriter:
 
     def tensor(self, slot: int, layout: int, flags: int, producer: int | None, measures: Measures | None) -> None:
         """Add a tensor to the next event."""
-        self._rows["tensors"].append((self.next_event, slot, layout, flags, producer, *(measures or _NO_MEASURES)))
+        self._tensors.append((self.next_event, slot, layout, flags, producer, measures))
 
     def event(
         self,
         step: int,
         site: int,
         started: int,
-        inputs: str = "[]",
-        *,
+        inputs: "Sequence[Known]" = (),
         number: int | None = None,
         duration: int | None = None,
         amount: float | None = None,
     ) -> int:
         event = self.next_event
         self.next_event += 1
-        self._rows["events"].append((event, step, number, site, started, duration, amount, inputs))
-        self._unfinished.add(step)
-        extent = self._extents.setdefault(step, [event, event, 0])
-        extent[1] = event
-        extent[2] += duration is not None
+        self._events.append((event, step, number, site, started, duration, amount, inputs))
         return event
 
     def flag(self, event: int, slot: int, bits: int) -> None:
@@ -120,6 +120,7 @@ class PartWriter:
         self._text_bytes += len(text)
 
     def holds(self, step: int) -> bool:
+        self._gather()
         return step in self._unfinished or step in self._completed
 
     def pin(self, event: int) -> None:
@@ -138,6 +139,7 @@ class PartWriter:
 
     def commit(self, completed: int | None = None) -> None:
         """Write what has gathered. `completed` is a step that has now ended."""
+        self._gather()
         whole = completed in self._unfinished
         if self._options.max_bytes is not None:
             self._used = disk_use(self.folder)
@@ -174,6 +176,23 @@ class PartWriter:
             self._index.execute("REPLACE INTO meta VALUES ('ended', ?)", [json.dumps(ending)])
             self._index.execute("PRAGMA journal_mode = DELETE")
 
+    def _gather(self) -> None:
+        rows = self._rows["events"]
+        for event, step, number, site, started, duration, amount, inputs in self._events:
+            references = ",".join([f"[{event - known.key[0]},{known.key[1]}]" for known in inputs])
+            amount = _NULL if amount is None else amount
+            rows.append((event, step, number, site, started, duration, amount, f"[{references}]"))
+            extent = self._extents.get(step) or self._extents.setdefault(step, [event, event, 0])
+            extent[1] = event
+            extent[2] += duration is not None
+        self._unfinished.update(self._extents)
+        self._rows["tensors"] += [
+            (event, slot, layout, flags, producer or _NULL, *(measures or _NO_MEASURES))
+            for event, slot, layout, flags, producer, measures in self._tensors
+        ]
+        self._events.clear()
+        self._tensors.clear()
+
     def _intern(self, table: str, key: tuple[Any, ...]) -> int:
         ids = self._ids[table]
         if key not in ids:
@@ -190,6 +209,7 @@ class PartWriter:
 
     def _pending_bytes(self) -> int:
         """Twice the rows' size, since they are in the log and in the index for a moment."""
+        self._gather()
         return 2 * (sum(map(len, self._rows.values())) * _ROW_BYTES + self._text_bytes) + _TRANSACTION_BYTES
 
     def _make_room(self, size: int, spare: int) -> bool:
