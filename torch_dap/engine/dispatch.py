@@ -46,8 +46,7 @@ class Mode(internals.DispatchMode):
         if not runtime.is_watching:
             return info.call(*args, **kwargs)
         number = next_sequence_number()
-        if number != state.sequence_number:
-            runtime.note_node(state, info, number)
+        site = None if number == state.sequence_number else runtime.note_node(state, info, number)
         if info.writes and (runtime.arrivals.missed_some or not state.in_optimizer or is_grad_enabled()):
             runtime.note_write(state, info, args, kwargs)
 
@@ -68,6 +67,8 @@ class Mode(internals.DispatchMode):
                     needs_following = True
         state.until_detailed -= 1
         if needs_following or state.until_detailed < 0:
+            if runtime.has_scanner and not needs_following:
+                return runtime.scanning.run(state, info, args, kwargs, site)
             return runtime.run_in_detail(state, info, args, kwargs, needs_following)
 
         try:

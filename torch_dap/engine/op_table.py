@@ -70,12 +70,17 @@ class OpInfo:
 
         # For the hot path.
         self.is_view = role is Role.VIEW
+        self.writes_any = bool(self.writes)
         self.looks_at_operands = role not in (Role.VIEW, Role.ALLOCATE)
         self.always_follows = role in (Role.ALLOCATE, Role.ADMIT) or self.communicates
         self.scans = role is Role.ARITHMETIC or name in policy.MAY_ACCUMULATE or self.is_cast
         self.takes_literals = role is Role.MOVE and not self.scans
         self.returns_all_it_writes = len(written) <= 1 and not (self.updates_statistics or self.is_paired)
-        self.writes_first = self.writes == self.argument_names[:1]
+        returns = schema.returns if schema else []
+        returns_its_target = len(returns) == 1 and (not written or returns[0].alias_info is not None)
+        #: Its result is its only output, if that is a tensor.
+        self.has_one_output = returns_its_target and self.returns_all_it_writes
+        self.takes_lists = not schema or any("[Tensor]" in str(each.type) and "List" in str(each.type) for each in arguments)
         self.fills_outputs = role is Role.ARITHMETIC and not (self.writes_some or name.startswith("resize") or name == "set")
 
     def named(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -41,26 +41,28 @@ class Output:
 class Operation:
     """Valid while the operation is on the stack. `freeze` makes it last a little longer."""
 
+    result: Any = None
+    has_run = False
+    #: When it began, by `perf_counter`, and how long it ran.
+    started = seconds = 0.0
+    #: Why it made a non-finite value, in plain words.
+    cause = ""
+    has_hit = False
+    is_observed = False
+    #: False while a birth in backward waits for its node's results.
+    is_judged = True
+
     def __init__(self, runtime: "Runtime", state: ThreadState, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> None:
         self.runtime = runtime
         self.state = state
         self.info = info
         self.args = args
         self.kwargs = kwargs
-        self.result: Any = None
-        self.has_run = False
         self.name = info.name
         self.step = runtime.engine.clock.step
         self.index = state.count
         self.is_numbered = state.counted_from_start
-        self.seconds = 0.0
-        #: Why it made a non-finite value, in plain words.
-        self.cause = ""
         self.node = internals.current_node()
-        self.has_hit = False
-        self.is_observed = False
-        #: False while a birth in backward waits for its node's results.
-        self.is_judged = True
 
     @property
     def overload(self) -> str:
@@ -103,7 +105,7 @@ class Operation:
         return self.site_at(sys._getframe(1))
 
     def site_at(self, frame: FrameType | None) -> Site:
-        """The live site, from any frame between the program's and ours. The further out, the less there is to walk."""
+        """The live site, from the frame that called the operation or any of ours."""
         site = self.runtime.sites.here(frame)
         waiting = self.state.backward_frame
         if waiting and get_ident() != self.state.ident and all(p.author is Author.TORCH for p in site.stack.places):
@@ -172,11 +174,6 @@ class Operation:
     def outputs(self) -> list[Output]:
         """What it returned, then what it wrote without returning it."""
         info, result = self.info, self.result
-        if isinstance(result, Tensor) and info.returns_all_it_writes:
-            if not info.writes:
-                return [Output("output", result, None, False)]
-            if info.writes_first and self.args and result is self.args[0]:
-                return [Output("output", result, None, True)]
         written = info.written(self.args, self.kwargs)
         written_ids = {id(tensor) for _, tensor, _ in written}
         returned = [] if info.is_paired and written else positioned(result)

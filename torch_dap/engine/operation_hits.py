@@ -3,18 +3,14 @@
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
-from threading import get_ident
-from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from ..tensors.torch_internals import without_torch_function
 from . import reports, source
 from .facts import SubjectFacts
 from .hits import Hit
 from .observers import Observer
 from .op_table import tensors_in
 from .operation import Operation
-from .plan import Plan
 from .scans import kinds_of_each
 from .scope import Scope
 from .stacks import Place, program_frames
@@ -45,28 +41,6 @@ class OperationHits:
         self._engine = runtime.engine
         #: Births in backward that wait for their node's results, and the hook that brings those, by thread.
         self._waiting: dict[ThreadState, tuple[list[Operation], Any]] = {}
-
-    def scan(self, operation: Operation, plan: Plan, frame: FrameType | None) -> bool:
-        """Shows an operation that `frame` called to the plan's scanner. True when it found all the outputs finite.
-
-        A whole shield is not needed, and would cost as much as measuring a small tensor.
-        """
-        scanner, muted, thread = plan.scanner, self._engine.muting.threads, get_ident()
-        assert scanner is not None
-        scope = scanner.scope or plan.scope
-        operation.is_observed = True
-        muted[thread] = 1  # The mode lets no operation of a muted thread come this far.
-        try:
-            with without_torch_function():
-                if not (scope.is_everywhere or is_in_scope(operation, scope)):
-                    return False
-                operation.live_site = operation.site_at(frame)
-                return bool(scanner.operation(operation))
-        except Exception as error:
-            self._engine.switch_off(scanner, error)
-            return False
-        finally:
-            del muted[thread]
 
     def observe(self, operation: Operation) -> None:
         plan = self._engine.plan

@@ -20,9 +20,8 @@ class Plan:
     watches: tuple[Trigger, ...] = ()
     observers: tuple[Observer, ...] = ()
     first_pass_observers: tuple[Observer, ...] = ()
-    #: The only one of `observers`, if it scans; and whether no trigger needs to see a healthy operation.
+    #: The only one of `observers`, if it scans and no watch has to look before each operation.
     scanner: Observer | None = None
-    ends_with_scanner: bool = False
 
     needs_mode: bool = False
     #: Whether any later step may need the mode.
@@ -46,7 +45,7 @@ class Plan:
         thorough = [observer for observer in observers if not observer.first_pass_only]
         watching = tuple(each for each in thorough if (each.scope or scope).allows_step(step) and each.wants_step(step))
         inspects_all = bool(each_operation or watching or of("write"))
-        scanner = watching[0] if len(watching) == 1 and watching[0].scans else None
+        scanner = watching[0] if len(watching) == 1 and watching[0].scans and not of("write") else None
         by_operation = check == "op" or any(trigger.is_guard for trigger in triggers)
         on_operations = any(trigger.event in ("operation", "harm", "write") for trigger in triggers)
         return cls(
@@ -60,7 +59,6 @@ class Plan:
             observers=watching,
             first_pass_observers=tuple(observer for observer in observers if observer.first_pass_only),
             scanner=scanner,
-            ends_with_scanner=scanner is not None and not (each_operation or of("write")),
             needs_mode=by_operation and (inspects_all or bool(births or of("harm"))),
             may_need_mode=by_operation and (on_operations or bool(thorough)),
             wants_harm=bool(of("harm") or watching),

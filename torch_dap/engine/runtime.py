@@ -33,12 +33,14 @@ from .plan import Plan
 from .ranks import Ranks
 from .sampling import Sampling
 from .scaling import Scaling
+from .scanning import Scanning
 from .scope import Scope
 from .shields import Faults, Shield
 from .sites import ForwardSites, Sites
 from .stacks import Stack, place_of, without_our_frames
 from .targets import Targets
 from .threads import Threads, ThreadState
+from .trails import Site
 from .triggers import Trigger
 from .unmatched import unmatched_patterns
 from .watcher import Threat, Watcher
@@ -60,6 +62,7 @@ class Runtime:
         self.engine = engine
         self.faults = Faults(engine)
         self.is_watching = False
+        self.has_scanner = False
         self.ledger = Ledger()
         self.births = Births()
         self.arrivals = Arrivals(self.ledger, self.births, missed_some=is_late)
@@ -70,6 +73,7 @@ class Runtime:
         self.ranks = Ranks(engine)
         self.gutter = Gutter()
         self.sampling = Sampling(engine)
+        self.scanning = Scanning(self)
         self.delivery = Delivery(self)
         self.harm = Harm(self)
         self.harm_hits = HarmHits(self)
@@ -100,7 +104,7 @@ class Runtime:
         if not plan.needs_mode:
             self.arrivals.forget()
             self.harm.forget()
-        self.is_watching = plan.needs_mode
+        self.is_watching, self.has_scanner = plan.needs_mode, plan.scanner is not None
         self._fittings.fit(plan)
         self.threads.greet_new_threads(plan.may_need_mode)
         self.gutter.keep_only(plan.each_operation)
@@ -119,8 +123,11 @@ class Runtime:
 
     # Called by the mode
 
-    def note_node(self, state: ThreadState, info: OpInfo, next_number: int) -> None:
-        """Autograd has just made a node for this operation. Its backward will be blamed on this site."""
+    def note_node(self, state: ThreadState, info: OpInfo, next_number: int) -> Site | None:
+        """Autograd has just made a node for this operation. Its backward will be blamed on this site.
+
+        Outside backward, that is also its live site, and is returned.
+        """
         # Under `torch.func` one operation makes a node for each level.
         numbers = range(max(state.sequence_number, next_number - _MOST_NODES_OF_AN_OPERATION), next_number)
         state.sequence_number = next_number
@@ -136,6 +143,8 @@ class Runtime:
                 state.until_detailed = 0
         except Exception as error:
             self.engine.fault(error)
+            return None
+        return None if state.backward_frame else site
 
     def note_write(self, state: ThreadState, info: OpInfo, args: Any, kwargs: Any) -> None:
         try:
@@ -162,29 +171,30 @@ class Runtime:
                     self.watcher.report_replacements(state, operation)
                     threats = self.watcher.threats(operation)
                 before = self.origins.before(operation)
-        started = perf_counter()
+        operation.started = perf_counter()
         try:
             operation.result = info.call(*args, **kwargs)
         except Exception as error:
             self.operation_raised(state, info, args, kwargs, error)
             raise
-        operation.seconds = perf_counter() - started
-        plan, is_finite = self.engine.plan, not info.scans
-        if plan.scanner and not needs_following:
-            is_finite |= self.operation_hits.scan(operation, plan, sys._getframe(1).f_back)
-            if is_finite and plan.ends_with_scanner and not (info.is_higher_order or self.sampling.may_want(operation)):
-                return operation.result
+        operation.seconds = perf_counter() - operation.started
         with self.shield():
-            if not (needs_following or is_finite):
+            if info.scans and not needs_following:
                 needs_following = not is_clean(info, args, kwargs, operation.result)
             self._finish(operation, before if needs_following else None, threats)
         return operation.result
+
+    def conclude(self, operation: Operation, needs_scan: bool) -> None:
+        """The rest of `run_in_detail`, for an operation that the scanner has seen."""
+        with self.shield():
+            is_spoiled = needs_scan and not is_clean(operation.info, operation.args, operation.kwargs, operation.result)
+            self._finish(operation, {} if is_spoiled else None, [])
 
     def follow(self, state: ThreadState, info: OpInfo, args: Any, kwargs: Any, result: Any) -> None:
         """An operation on operands that were not in the ledger may have made a non-finite value."""
         with self.shield():
             operation = Operation(self, state, info, args, kwargs)
-            operation.result = result
+            operation.result, operation.started = result, perf_counter()
             self._finish(operation, {}, [])
 
     def operation_raised(self, state: ThreadState, info: OpInfo, args: Any, kwargs: Any, error: Exception) -> None:

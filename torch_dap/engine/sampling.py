@@ -26,12 +26,12 @@ class Sampling:
         self._engine = engine
         self._at_old_stacks = 0
 
-    def may_want(self, operation: Operation) -> bool:
-        """False lets one of a stream of detailed operations go without `offer`."""
-        observers = self._engine.plan.first_pass_observers
-        if not observers or operation.phase != "forward":
-            return False
-        return not operation.stack.was_sighted or any(observer.is_mid_statement for observer in observers)
+    def may_want(self, stack: Stack) -> bool:
+        """False lets a forward operation go without `offer`, while all are detailed anyway."""
+        for observer in self._engine.plan.first_pass_observers:  # noqa: SIM110 (a generator costs more than the test)
+            if not stack.was_sighted or observer.is_mid_statement:
+                return True
+        return False
 
     def offer(self, operation: Operation) -> None:
         """Shows the operation to those who want it, and decides when the thread's next one is looked at."""

@@ -3,7 +3,7 @@
 import functools
 import os
 from array import array
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from types import CodeType, FrameType
 from typing import Any
@@ -13,12 +13,13 @@ from torch.nn import Module
 from ..tensors import torch_internals as internals
 from ..tensors.torch_internals import CHECKPOINT_MODULES, MODULE_CALL, OPTIMIZER_STEP
 from .modules import ModuleNames
-from .stacks import Author, Place, Stack, place_of
+from .stacks import Author, Place, Stack, launcher_of, place_of
 from .trails import Site
 
 _MAX_STACKS = 20_000
 #: A graph with more nodes than this loses the forward lines of its oldest.
 _REMEMBERED_NODES = 1 << 16
+_IN_NO_MODULE: tuple[str | None, bool] = (None, False)
 
 
 @dataclass(slots=True)
@@ -41,20 +42,24 @@ class Sites:
         self._stacks: dict[tuple[Place, ...], Stack] = {}
         self._closures: dict[int, CodeType] = {}
         self._is_module_method: dict[int, tuple[CodeType, bool]] = {}
+        #: The code that started the program. Nothing beyond it belongs to a stack, so walks end there.
+        self._floor: CodeType | None = None
 
     def here(self, frame: FrameType | None) -> Site:
         """Equal sites are one object. This runs for every operation that makes an autograd node."""
         frames = []
         key = []
-        while frame is not None:
+        floor = self._floor
+        while frame is not None and (code := frame.f_code) is not floor:
             frames.append(frame)
-            key.append(id(frame.f_code))
+            key.append(id(code))
             key.append(frame.f_lasti)
             frame = frame.f_back
         shape = self._shapes.get(tuple(key)) or self._learn(tuple(key), frames)
-        calls = [frames[depth] for depth in shape.calls]
-        method = None if shape.method is None else frames[shape.method]
-        where = self._modules.locate(calls, method, shape.in_checkpoint)
+        where = _IN_NO_MODULE
+        if shape.calls or shape.method is not None:
+            method = None if shape.method is None else frames[shape.method]
+            where = self._modules.locate([frames[depth] for depth in shape.calls], method, shape.in_checkpoint)
         site = shape.sites.get(where)
         if site is None:
             site = shape.sites[where] = Site(shape.stack, *where, shape.in_optimizer, shape.in_checkpoint)
@@ -73,6 +78,7 @@ class Sites:
 
     def _learn(self, key: tuple[int, ...], frames: list[FrameType]) -> _Shape:
         codes = [frame.f_code for frame in frames]
+        self._floor = self._floor or launcher_of(frames)
         calls = [depth for depth, code in enumerate(codes) if code is MODULE_CALL]
         turns = (code for code in codes if code is OPTIMIZER_STEP or code is MODULE_CALL or id(code) in self._closures)
         in_optimizer = next(turns, None) is OPTIMIZER_STEP
@@ -127,15 +133,18 @@ class ForwardSites:
         return (site, self._ops[slot]) if site is not None and self._numbers[slot] == number else None
 
 
-def forward_of(node: Any, threads: Iterable[ForwardSites]) -> tuple[Site, str] | None:
+def forward_of(node: Any, threads: Sequence[ForwardSites]) -> tuple[Site, str] | None:
     """The site and name of the operation that made the node. `threads` has the likeliest first."""
     number, name = internals.sequence_number_of(node), node.name()
     # An in-place operation on a view is wrapped in a node that is made after the operation has returned.
-    numbers = (number - 1, number - 2, number) if name.endswith("CopySlices") else (number,)
+    is_wrapper, forward = name.endswith("CopySlices"), internals.python_forward_of(node)
+    if len(threads) == 1 and not (is_wrapper or forward):
+        return threads[0].get(number)
+    numbers = (number - 1, number - 2, number) if is_wrapper else (number,)
     found = [made for ring in threads for each in numbers if (made := ring.get(each))]
     if not found:
         return None
-    if (forward := internals.python_forward_of(node)) is not None:
+    if forward is not None:
         return _call_of_function(found[0][0], forward), name.removesuffix("Backward")
     # Each thread numbers its own nodes, so several may have this number.
     squeezed = name.lower().removeprefix("native")

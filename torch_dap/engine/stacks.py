@@ -1,12 +1,13 @@
 """Call stacks as plain data: cheap to take, shared between operations, and holding no frame alive."""
 
+import itertools
 import os
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import lru_cache
-from types import FrameType, TracebackType
+from types import CodeType, FrameType, TracebackType
 from typing import Any
 
 _OWN_PACKAGES = ("torch_dap", "_torch_dap")
@@ -59,13 +60,26 @@ class Stack:
 def program_frames(frame: FrameType | None, through_debugger: bool = False) -> Iterator[FrameType]:
     """From `frame` outwards, leaving out ours and stopping at whatever launched the program."""
     while frame is not None:
-        package, _, rest = _module_name(frame).partition(".")
-        is_launcher = package in _LAUNCHERS or (package in _OWN_PACKAGES and rest.startswith("cli."))
+        module = _module_name(frame)
+        is_launcher = _is_launcher(module)
         if is_launcher and not through_debugger:
             return
-        if not is_launcher and package not in _OWN_PACKAGES and package != "runpy":
+        if not is_launcher and module.partition(".")[0] not in (*_OWN_PACKAGES, "runpy"):
             yield frame
         frame = frame.f_back
+
+
+def launcher_of(frames: Sequence[FrameType]) -> CodeType | None:
+    """Of a whole stack, innermost first: the launcher's code that runs the program's main module."""
+    for frame, caller in itertools.pairwise(frames):
+        if frame.f_code.co_name == "<module>" and _module_name(frame) == "__main__":
+            return caller.f_code if _is_launcher(_module_name(caller)) else None
+    return None
+
+
+def _is_launcher(module: str) -> bool:
+    package, _, rest = module.partition(".")
+    return package in _LAUNCHERS or (package in _OWN_PACKAGES and rest.startswith("cli."))
 
 
 def without_our_frames(traceback: TracebackType | None) -> TracebackType | None:

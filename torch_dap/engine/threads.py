@@ -12,11 +12,13 @@ import torch
 
 from ..tensors import torch_internals as internals
 from .sites import ForwardSites
-from .trails import Trail
+from .trails import Site, Trail
 from .triggers import Trigger, serials
 
 if TYPE_CHECKING:
     from .core import Engine
+
+NO_FRAME: tuple[FrameType | None, dict[int, Site]] = (None, {})
 
 
 class ThreadState:
@@ -39,6 +41,8 @@ class ThreadState:
         self.curiosity = 0
         self.backward_frame: FrameType | None = None
         self.in_optimizer = False
+        #: The frame in which backward or an optimizer's step is running, and its sites by instruction.
+        self.held_frame = NO_FRAME
         #: For the targets of the last in-place operation that was vetted, by `id`: its count, and their sums before it.
         self.sums_before: dict[int, tuple[int, list[torch.Tensor]]] = {}
         #: The non-finite value that was tested last, and the one passed on last: its kind, its trail, `count` then.
@@ -98,6 +102,8 @@ class Threads:
         return self._local.tenancy.state  # type: ignore[no-any-return]
 
     def forward_sites(self, first: ThreadState) -> list[ForwardSites]:
+        if first.forward_sites and len(self.states) == 1 and not self._orphaned_sites and first.ident in self.states:
+            return [first.forward_sites]
         states = [first, *(state for state in list(self.states.values()) if state is not first)]
         return [*(state.forward_sites for state in states if state.forward_sites), *reversed(self._orphaned_sites)]
 

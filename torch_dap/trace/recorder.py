@@ -67,7 +67,7 @@ class Recorder(Observer):
         """As `_write`, spelt out for the sake of speed."""
         with self._lock:
             scribe, writer = self._scribe, self._writer
-            if scribe is None or writer is None or writer.next_event > self._due_event or time.monotonic() > self._due:
+            if scribe is None or writer is None or writer.next_event > self._due_event or operation.started > self._due:
                 return bool(self._write(lambda scribe: scribe.operation(operation)))
             try:
                 return scribe.operation(operation)
@@ -114,7 +114,7 @@ class Recorder(Observer):
             try:
                 writer = self._writer or self._join()
                 result = action(self._scribe or self._start(writer))
-                if commit or writer.next_event > self._due_event or time.monotonic() > self._due:
+                if commit or writer.next_event > self._due_event or time.perf_counter() > self._due:
                     writer.describe(rank=self._engine.rank)
                     self._commit(writer, completed)
             except Exception as error:
@@ -123,7 +123,7 @@ class Recorder(Observer):
 
     def _commit(self, writer: PartWriter, completed: int | None = None) -> None:
         writer.commit(completed)
-        self._due, self._due_event = time.monotonic() + _LONGEST_SECONDS, writer.next_event + _MOST_PENDING - 2
+        self._due, self._due_event = time.perf_counter() + _LONGEST_SECONDS, writer.next_event + _MOST_PENDING - 2
 
     def _fail(self, error: Exception) -> None:
         """Ends the recording. A fault of our own goes on to the engine, which reports it."""

@@ -10,21 +10,23 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy import vecdot
 from torch import Tensor
 
 from ..schema import FINGERPRINT_PERIOD as PERIOD
 from .fingerprints import cosines
 from .tally import LARGEST, Tally, combined, of_zeros
 
+if np.__version__.startswith("1."):
+    raise ImportError("NumPy 1 keeps its error settings by thread, so ours would replace the program's")
+
 # Stays in cache from the first pass to the last, and is too small for BLAS to start threads.
 _BLOCK = 1 << 18
 # One longer float32 sum would lose its fifth digit.
-_ROW = 1 << 14
+_ROW = 1 << 16
 # With more threads than this, torch's parallel passes over a large tensor are the faster.
 _FEW_THREADS = 2
 _DTYPES = {torch.float32: np.dtype("f4"), torch.float64: np.dtype("f8")}
-_BITS = {4: (np.dtype("u4"), np.dtype("i4")), 8: (np.dtype("u8"), np.dtype("i8"))}
+_BITS = {4: (np.dtype("i4"), np.dtype("u4")), 8: (np.dtype("i8"), np.dtype("u8"))}
 _WIDE, _BOOL = np.dtype("f8"), np.dtype("?")
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
@@ -69,69 +71,75 @@ def fingerprint(elements: Any) -> float:
 
 
 def _of_block(block: Any, offset: int) -> Tally | None:
-    count, low, high = len(block), block.item(block.argmin()), block.item(block.argmax())
-    if not -LARGEST < low <= high < LARGEST:
-        return None
-    if low > 0 or high < 0:
-        zeros, absmin = 0, low if low > 0 else -high
-    elif low == high:
-        return of_zeros(count)
-    else:
-        zeros, absmin = _near_zero(block, low, high)
+    """Floats are compared by their bits, which is faster.
+
+    As signed integers they run from -0 down to -Inf, and then from +0 up. As unsigned ones the positive come first.
+    """
+    count, (signed, unsigned) = len(block), _BITS[block.itemsize]
     if count <= PERIOD:
-        block = block.astype(_WIDE)
-        ones, waves = _weights(offset % PERIOD, count, _WIDE)
-        return low, high, absmin, zeros, float(block.dot(ones)), float(block.dot(block)), float(block.dot(waves))
-    total, fingerprint = _weighed(block, offset)
-    return low, high, absmin, zeros, total, _sum_of_squares(block), fingerprint
+        wide = block.astype(_WIDE)
+        squares = float(wide.dot(wide))
+    else:
+        squares = _sum_of_squares(block)
+    if not squares < LARGEST * LARGEST:
+        return None
+    if not squares and not block.view(unsigned).max():
+        return of_zeros(count)
+    bits = block.view(signed)
+    first, zeros = bits.argmin(), 0
+    low, high = block.item(first), block.item(bits.argmax())
+    absmin = low
+    if bits.item(first) < 0:
+        bits = block.view(unsigned)
+        smallest, low = block.item(bits.argmin()), block.item(bits.argmax())
+        absmin, high = min(-absmin, abs(smallest)), max(high, smallest)
+    if not absmin:
+        zeros, absmin = _near_zero(block, unsigned)
+    if count <= PERIOD:
+        total, fingerprint = _weights(offset % PERIOD, count, _WIDE).dot(wide).tolist()
+    else:
+        total, fingerprint = _weighed(block, offset)
+    return low, high, absmin, zeros, total, squares, fingerprint
 
 
-def _near_zero(block: Any, low: float, high: float) -> tuple[int, float]:
+def _near_zero(block: Any, unsigned: Any) -> tuple[int, float]:
     """How many elements are zero, and the smallest magnitude of the others."""
-    unsigned, signed = _BITS[block.itemsize]
-    bits = block.view(unsigned)
-    if low and high:
-        # As unsigned integers the least of some floats is the smallest positive one; as signed, the smallest negative.
-        positive = block.item(bits.argmin())
-        if positive and (negative := block.item(block.view(signed).argmin())):
-            return 0, min(positive, -negative)
     zeros = int(np.count_nonzero(np.equal(block, 0, _buffer(_BOOL)[: len(block)])))
     # Times -2, the bits lose their sign, zeros stay the least, and the smallest other magnitude becomes the greatest.
-    turned = np.multiply(bits, (1 << 8 * block.itemsize) - 2, _buffer(unsigned)[: len(block)])
-    return zeros, abs(block.item(turned.argmax()))
+    turned = np.multiply(block.view(unsigned), (1 << 8 * block.itemsize) - 2, _buffer(unsigned)[: len(block)])
+    return zeros, abs(block.item(turned.argmax())) or math.inf
 
 
 def _weighed(block: Any, offset: int) -> tuple[float, float]:
     """The sum and the fingerprint. The weights repeat, so one pass that folds the block serves both."""
     height, rest = divmod(len(block), PERIOD)
+    dtype, start, total, fingerprint = block.dtype, offset % PERIOD, 0.0, 0.0
     if height:
-        rows = block[: height * PERIOD].reshape(height, PERIOD)
-        folded = _weights(0, height, block.dtype)[0].dot(rows)
-        if rest:
-            folded[:rest] += block[-rest:]
-        block = folded
-    ones, waves = _weights(offset % PERIOD, len(block), block.dtype)
-    return float(block.dot(ones)), float(block.dot(waves))
+        folded = _weights(0, height, dtype)[0].dot(block[: height * PERIOD].reshape(height, PERIOD))
+        total, fingerprint = _weights(start, PERIOD, dtype).dot(folded).tolist()
+    if rest:
+        more = _weights(start, rest, dtype).dot(block[-rest:]).tolist()
+        return total + more[0], fingerprint + more[1]
+    return total, fingerprint
 
 
 def _sum_of_squares(block: Any) -> float:
-    rest = len(block) % _ROW
-    if rest == len(block):
-        return float(block.dot(block))
-    rows = block[: len(block) - rest].reshape(-1, _ROW)
-    return math.fsum(vecdot(rows, rows).tolist()) + (_sum_of_squares(block[-rest:]) if rest else 0)
+    squares = 0.0
+    for start in range(0, len(block), _ROW):
+        row = block[start : start + _ROW]
+        squares += float(row.dot(row))
+    return squares
 
 
-@functools.lru_cache(maxsize=1024)
-def _weights(start: int, count: int, dtype: Any) -> tuple[Any, Any]:
-    """Ones for a sum, and cosines for a fingerprint."""
-    ones, waves = _all_weights(dtype)
-    return ones[:count], waves[start : start + count]
+@functools.lru_cache(maxsize=128)
+def _weights(start: int, count: int, dtype: Any) -> Any:
+    """A row of ones for the sum, and one of cosines for the fingerprint."""
+    return _all_weights()[:, start : start + count].astype(dtype)
 
 
 @functools.cache
-def _all_weights(dtype: Any) -> tuple[Any, Any]:
-    return np.ones(PERIOD, dtype), np.array(cosines() * 2, dtype)
+def _all_weights() -> Any:
+    return np.array([[1.0] * 2 * PERIOD, cosines() * 2])
 
 
 def _buffer(dtype: Any) -> Any:

@@ -12,7 +12,7 @@ from ...engine.core import Engine
 from ...engine.facts import ParameterFacts, operand_of
 from ...engine.hits import Hit, Operand
 from ...engine.op_table import tensors_in
-from ...engine.operation import Operation, Output
+from ...engine.operation import Operation
 from ...engine.scope import Scope
 from ...engine.stacks import Place
 from ..options import RecordOptions
@@ -20,7 +20,7 @@ from ..schema import NEW_INF, NEW_NAN, PARAMETER, Measures
 from .keeper import Keeper
 from .measure import derived, measure
 from .places import Places
-from .storages import Key, Known, Memory, Storages
+from .storages import Key, Known, Location, Memory, Storages
 from .writer import PartWriter
 
 # The output of these has the elements of the first input. True where they are in another order.
@@ -33,6 +33,7 @@ _COPIES = {
 _PICKERS = frozenset({"index", "index_select", "embedding", "embedding_bag", "gather", "take"})
 _LARGE = 1 << 16
 _BIRTHS_REMEMBERED = 4096
+_FINITE, _UNREAD, _SPOILED = range(3)
 
 
 class Scribe:
@@ -55,31 +56,43 @@ class Scribe:
 
     def operation(self, operation: Operation) -> bool:
         """True when all its outputs were read and are finite."""
-        writer, seconds = self._writer, operation.seconds
-        started = round((time.perf_counter() - self._began - seconds) * 1e6)
+        info, result, step, index = operation.info, operation.result, operation.step, operation.index
+        writer, storages = self._writer, self._storages
         site, thread = self._places.of_operation(operation)
-        event, step, index = writer.next_event, operation.step, operation.index
         if index != self._last_index.get(thread, 0) + 1:
-            self._storages.epoch += 1
+            storages.epoch += 1
         self._last_index[thread] = index
-        self._parameters.clear()
+        if self._parameters:
+            self._parameters.clear()
 
-        tensors = _arguments(operation)
-        inputs = self._inputs(operation, tensors)
-        is_spoiled, is_read = False, True
-        for slot, output in enumerate(operation.outputs):
-            measures = self._output(operation, slot, output, inputs[0] if inputs else None)
-            if measures is None:
-                is_read = False
-            elif measures[0] or measures[1] or measures[2]:
-                is_spoiled = True
-        number = index if operation.is_numbered else None
-        writer.event(step, site, started, inputs, number, round(seconds * 1e9))
-        if is_spoiled:
-            self._note_birth(operation, event, {id(t): known.key for t, known in zip(tensors, inputs, strict=True)})
-        for subject in operation.subjects if self._keeper.has_conditions else ():
-            self._keeper.offer("operation", subject, step, (event, subject.slot))
-        return is_read and not is_spoiled
+        event, epoch = writer.next_event, storages.epoch
+        inputs: list[Known] = []
+        references, found = "", None
+        for value in _arguments(operation) if info.takes_lists or operation.kwargs else operation.args:
+            if isinstance(value, Tensor):
+                memory, view = place = storages.find(value)
+                known = memory.views.get(view)
+                if known is None or known.epoch != epoch or known.step != step or memory.is_shared:
+                    known = self._unknown_input(operation, value, place, -1 - len(inputs))
+                if value is result:
+                    found = place
+                inputs.append(known)
+                references += f",[{event - known.event},{known.slot}]"
+
+        if info.has_one_output and isinstance(result, Tensor):
+            state = self._output(operation, 0, result, info.writes_any, inputs, found)
+        else:
+            outputs = enumerate(operation.outputs)
+            states = [self._output(operation, slot, each.tensor, each.is_written, inputs) for slot, each in outputs]
+            state = max(states, default=_FINITE)
+        started, number = round((operation.started - self._began) * 1e6), index if operation.is_numbered else None
+        writer.event(step, site, started, f"[{references[1:]}]", number, round(operation.seconds * 1e9))
+        if state == _SPOILED:
+            self._note_birth(operation, event, inputs)
+        if self._keeper.has_conditions:
+            for subject in operation.subjects:
+                self._keeper.offer("operation", subject, step, (event, subject.slot))
+        return state == _FINITE
 
     def birth(self, operation: Operation) -> None:
         found = self._births.get((operation.step, operation.index, operation.thread_name))
@@ -102,7 +115,7 @@ class Scribe:
             self._add_row(0, facts.t, facts.param, measures)
             is_norm_known = kind == "grad_norm" and measures is not None and not any(measures[:3])
             amount = measures.norm if is_norm_known else getattr(facts, kind)
-            self._writer.event(facts.step, site, self._now(), [known], amount=amount)
+            self._writer.event(facts.step, site, self._now(), self._references([known]), amount=amount)
             self._parameters[id(facts.t)] = (event, 0)
             self._keeper.offer(kind, facts, facts.step, (event, 0))
 
@@ -120,7 +133,7 @@ class Scribe:
             known = self._refer(hit.subject, hit.step, -1)
             self._add_row(0, hit.subject, None, self._completed(known, hit.subject))
             inputs.append(known)
-        self._writer.event(hit.step, self._places.of_hit("harm", hit), self._now(), inputs)
+        self._writer.event(hit.step, self._places.of_hit("harm", hit), self._now(), self._references(inputs))
         self._writer.hit(event, False, {**hit.to_json(), "received": hit.received})
         line = hit.origin.place if hit.origin else None
         if line not in self._harmed_lines:
@@ -134,25 +147,17 @@ class Scribe:
         self._keep_operands(hit)
         self._writer.hit(self._writer.next_event - 1, True, hit.to_json())
 
-    def _inputs(self, operation: Operation, tensors: list[Tensor]) -> list[Known]:
-        inputs = []
-        for position, tensor in enumerate(tensors):
-            memory, view = self._storages.find(tensor)
-            known = memory.views.get(view)
-            if known is None or known.epoch != self._storages.epoch or memory.is_shared or known.step != operation.step:
-                if type(tensor) is Parameter and view not in memory.names and operation.module is not None:
-                    memory.names[view] = self._name_of(tensor, operation)
-                picks = operation.is_view or operation.name in _PICKERS
-                is_costly = picks and tensor.numel() > max(_LARGE, 4 * sum(o.tensor.numel() for o in operation.outputs))
-                is_unfilled = operation.is_view and not all(operation.may_read(o.tensor) for o in operation.outputs[:1])
-                can_measure = not (is_costly or is_unfilled or operation.overwrote(tensor))
-                known = self._refer(tensor, operation.step, -1 - position, can_measure)
-            inputs.append(known)
-        return inputs
+    def _unknown_input(self, operation: Operation, tensor: Tensor, place: Location, slot: int) -> Known:
+        memory, view = place
+        if type(tensor) is Parameter and view not in memory.names and operation.module is not None:
+            memory.names[view] = self._name_of(tensor, operation)
+        return self._refer(tensor, operation.step, slot, _can_measure(operation, tensor), place)
 
-    def _refer(self, tensor: Tensor, step: int, slot: int, can_measure: bool = True) -> Known:
+    def _refer(
+        self, tensor: Tensor, step: int, slot: int, can_measure: bool = True, place: Location | None = None
+    ) -> Known:
         """The row that describes a tensor as it is now. If this step has none, one is added to the next event."""
-        memory, view = self._storages.find(tensor)
+        memory, view = place or self._storages.find(tensor)
         known, epoch = memory.views.get(view), self._storages.epoch
         producer = memory.writer if known is None else known.producer
         if known is not None and known.epoch == epoch and not memory.is_shared:
@@ -169,30 +174,37 @@ class Scribe:
             known.epoch = epoch
             return known
         self._add_row(slot, tensor, _name(tensor, memory, view), measures, producer)
-        known = Known((self._writer.next_event, slot), step, producer, measures, epoch)
+        known = Known(self._writer.next_event, slot, step, producer, measures, epoch)
         memory.remember(view, known)
         return known
 
-    def _output(self, operation: Operation, slot: int, output: Output, source: Known | None) -> Measures | None:
-        tensor, event, is_view = output.tensor, self._writer.next_event, operation.info.is_view
-        memory, view = self._storages.find(tensor)
-        is_reordered = _COPIES.get(operation.name)
-        same = source.measures if source and source.epoch == self._storages.epoch else None
+    def _output(
+        self,
+        operation: Operation,
+        slot: int,
+        tensor: Tensor,
+        is_written: bool,
+        inputs: list[Known],
+        place: Location | None = None,
+    ) -> int:
+        """Adds its row, and says whether it is finite, unread or spoiled."""
+        info, event, epoch = operation.info, self._writer.next_event, self._storages.epoch
+        same = inputs[0].measures if info.name in _COPIES and inputs and inputs[0].epoch == epoch else None
         # `view(dtype)` keeps the bits and changes the values.
-        if same and is_reordered is not None and operation.args[0].dtype is tensor.dtype:
-            measures = derived(same, tensor, is_reordered and tensor.ndim > 1, is_view)
+        if same and operation.args[0].dtype is tensor.dtype:
+            measures = derived(same, tensor, _COPIES[info.name] and tensor.ndim > 1, info.is_view)
         else:
-            measures = self._measure(tensor) if operation.may_read(tensor) else None
-        is_collective = operation.info.communicates and operation.is_collective
-        if is_collective:
-            memory.is_shared = True
-        if not is_view and (output.is_written or is_collective or not memory.views):
-            memory.written(event)
-        # A view that is just like its base, as from `detach`, does not become the producer of the base.
-        if view not in memory.views:
-            memory.remember(view, Known((event, slot), operation.step, event, measures, self._storages.epoch))
+            measures = self._measure(tensor) if info.fills_outputs or operation.may_read(tensor) else None
+        memory, view = place or self._storages.find(tensor)
+        if info.communicates and operation.is_collective:
+            memory.is_shared = is_written = True
+        known = Known(event, slot, operation.step, event, measures, epoch)
+        if not info.is_view and (is_written or not memory.views):
+            memory.writer, memory.views = event, {view: known}
+        elif view not in memory.views:  # A view just like its base, as from `alias`, is not the producer of the base.
+            memory.remember(view, known)
         self._add_row(slot, tensor, _name(tensor, memory, view) if memory.names else None, measures)
-        return measures
+        return _UNREAD if measures is None else _SPOILED if measures[0] or measures[1] or measures[2] else _FINITE
 
     def _measure(self, tensor: Tensor) -> Measures | None:
         try:
@@ -224,9 +236,10 @@ class Scribe:
             self._names = operation.runtime.modules.names_by_id()
         return self._names.pop(id(parameter), None)
 
-    def _note_birth(self, operation: Operation, event: int, inputs: dict[int, Key]) -> None:
+    def _note_birth(self, operation: Operation, event: int, inputs: list[Known]) -> None:
         """Whether it is a birth, and whether it does harm, the engine says later."""
-        keys = {operand_of(name, None).name: inputs[id(t)] for name, t in operation.inputs if id(t) in inputs}
+        rows = {id(tensor): known.key for tensor, known in zip(_arguments(operation), inputs, strict=True)}
+        keys = {operand_of(name, None).name: rows[id(t)] for name, t in operation.inputs if id(t) in rows}
         for slot, output in enumerate(operation.outputs):
             keys[f"-> {output.name}"] = (event, slot)
         self._births[operation.step, operation.index, operation.thread_name] = (event, operation.address, keys)
@@ -256,11 +269,27 @@ class Scribe:
                     if name in keys:
                         self._keeper.keep(step, keys[name], copy)
 
+    def _references(self, inputs: list[Known]) -> str:
+        return f"[{','.join(f'[{self._writer.next_event - known.event},{known.slot}]' for known in inputs)}]"
+
     def _sees_everything(self) -> bool:
         return self._records_every_step and self._scope().is_everywhere
 
     def _now(self) -> int:
         return round((time.perf_counter() - self._began) * 1e6)
+
+
+def _can_measure(operation: Operation, given: Tensor) -> bool:
+    """Whether an input, now that the operation has run, can be read at a fair price and is what went in."""
+    info, result = operation.info, operation.result
+    if info.has_one_output and isinstance(result, Tensor):
+        outputs, is_overwritten = [result], info.writes_any and given is result
+    else:
+        outputs, is_overwritten = [output.tensor for output in operation.outputs], operation.overwrote(given)
+    if is_overwritten or (info.is_view and outputs and not operation.may_read(outputs[0])):
+        return False
+    picks = info.is_view or info.name in _PICKERS
+    return not picks or given.numel() <= max(_LARGE, 4 * sum(map(Tensor.numel, outputs)))
 
 
 def _has_changed(old: Measures, new: Measures) -> bool:

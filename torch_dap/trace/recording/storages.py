@@ -16,12 +16,17 @@ _MOST_VIEWS = 256
 
 @dataclass(slots=True)
 class Known:
-    key: Key
+    event: int
+    slot: int
     step: int
     producer: int | None
     measures: Measures | None
     #: The measures can be trusted only while `Storages.epoch` is still this.
     epoch: int
+
+    @property
+    def key(self) -> Key:
+        return self.event, self.slot
 
 
 class Memory:
@@ -37,15 +42,15 @@ class Memory:
         #: The names of the views that are parameters.
         self.names: dict[object, str | None] = {}
 
-    def written(self, event: int) -> None:
-        self.views.clear()
-        self.writer = event
-
     def remember(self, view: object, known: Known) -> None:
         if len(self.views) >= _MOST_VIEWS:
             # The oldest is the whole tensor, which is wanted again and again.
             self.views = dict([next(iter(self.views.items()))])
         self.views[view] = known
+
+
+Location = tuple[Memory, object]
+"""A tensor's storage, and what tells it from the other views of that storage."""
 
 
 class Storages:
@@ -54,8 +59,7 @@ class Storages:
         #: Advanced whenever operations may have run unseen.
         self.epoch = 0
 
-    def find(self, tensor: Tensor) -> tuple[Memory, object]:
-        """The tensor's storage, and what tells it from the other views of that storage."""
+    def find(self, tensor: Tensor) -> Location:
         if tensor.is_nested:
             return Memory(), None
         try:

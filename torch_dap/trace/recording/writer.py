@@ -1,16 +1,18 @@
 """Writes one process's part: rows gather in memory and go to the index in whole transactions."""
 
 import contextlib
+import itertools
 import json
 import math
+import operator
 import os
 import shutil
 import sqlite3
 import tokenize
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..errors import TraceError
 from ..folder import disk_use, index_path, values_path
@@ -18,13 +20,13 @@ from ..options import RecordOptions
 from ..schema import KEPT, Measures
 from ..sites import SiteKey
 
-if TYPE_CHECKING:
-    from .storages import Known
-
 Place = tuple[str, int, str]
 """A frame's file, line and function."""
 
 _LONGEST_SOURCE = 1 << 20
+# Within the 999 values that the oldest SQLite lets a statement have.
+_ROWS_AT_ONCE = 50
+_STEP, _DURATION = 1, operator.itemgetter(5)
 # SQLite stores NaN as NULL, and Python binds it several times faster than None.
 _NULL = math.nan
 _NO_MEASURES = (_NULL,) * len(Measures._fields)
@@ -46,16 +48,12 @@ class PartWriter:
         self._options = options
         self._is_worker = is_worker
         self._rows: dict[str, list[tuple[Any, ...]]] = defaultdict(list)
-        #: Noted between operations, whose work empties the caches, and made into rows many at a time.
-        self._events: list[tuple[Any, ...]] = []
-        self._tensors: list[tuple[Any, ...]] = []
+        self._events, self._tensors = self._rows["events"], self._rows["tensors"]
         self._ids: dict[str, dict[Any, int]] = defaultdict(dict)
         self._flags: list[tuple[int, int, int]] = []
         self._newest = -1
         self._pinned: list[int] = []
         self._text_bytes = 0
-        #: The first and last event and the count of operations, of what each step has added since the last commit.
-        self._extents: dict[int, list[int]] = {}
         self._unfinished: set[int] = set()
         self._completed: deque[int] = deque()
         self._used = 0 if options.max_bytes is None else disk_use(folder)
@@ -94,17 +92,17 @@ class PartWriter:
 
     def tensor(self, slot: int, layout: int, flags: int, producer: int | None, measures: Measures | None) -> None:
         """Add a tensor to the next event."""
-        self._tensors.append((self.next_event, slot, layout, flags, producer, measures))
+        self._tensors.append((self.next_event, slot, layout, flags, producer or _NULL, *(measures or _NO_MEASURES)))
 
     def event(
         self,
         step: int,
         site: int,
         started: int,
-        inputs: "Sequence[Known]" = (),
+        inputs: str = "[]",
         number: int | None = None,
         duration: int | None = None,
-        amount: float | None = None,
+        amount: float = _NULL,
     ) -> int:
         event = self.next_event
         self.next_event += 1
@@ -120,8 +118,8 @@ class PartWriter:
         self._text_bytes += len(text)
 
     def holds(self, step: int) -> bool:
-        self._gather()
-        return step in self._unfinished or step in self._completed
+        is_pending = any(row[_STEP] == step for row in reversed(self._events))
+        return is_pending or step in self._unfinished or step in self._completed
 
     def pin(self, event: int) -> None:
         """Keep an event when its step is dropped."""
@@ -139,7 +137,8 @@ class PartWriter:
 
     def commit(self, completed: int | None = None) -> None:
         """Write what has gathered. `completed` is a step that has now ended."""
-        self._gather()
+        extents = list(self._extents())
+        self._unfinished.update(step for step, *_ in extents)
         whole = completed in self._unfinished
         if self._options.max_bytes is not None:
             self._used = disk_use(self.folder)
@@ -148,12 +147,11 @@ class PartWriter:
         with self._index:
             self._index.execute("BEGIN")
             for table, rows in self._rows.items():
-                if rows:
-                    self._index.executemany(f"REPLACE INTO {table} VALUES ({','.join('?' * len(rows[0]))})", rows)
+                self._insert(table, rows)
             self._index.executemany("UPDATE tensors SET flags = flags | ? WHERE event = ? AND slot = ?", self._flags)
-            self._index.executemany(_EXTEND_STEP, [(step, *extent) for step, extent in self._extents.items()])
+            self._index.executemany(_EXTEND_STEP, extents)
             self._index.execute("UPDATE steps SET complete = 1 WHERE step = ?", [completed])
-        for written in (self._rows, self._flags, self._extents):
+        for written in (*self._rows.values(), self._flags):
             written.clear()
         self._text_bytes = 0
         if completed is not None and whole:
@@ -176,22 +174,22 @@ class PartWriter:
             self._index.execute("REPLACE INTO meta VALUES ('ended', ?)", [json.dumps(ending)])
             self._index.execute("PRAGMA journal_mode = DELETE")
 
-    def _gather(self) -> None:
-        rows = self._rows["events"]
-        for event, step, number, site, started, duration, amount, inputs in self._events:
-            references = ",".join([f"[{event - known.key[0]},{known.key[1]}]" for known in inputs])
-            amount = _NULL if amount is None else amount
-            rows.append((event, step, number, site, started, duration, amount, f"[{references}]"))
-            extent = self._extents.get(step) or self._extents.setdefault(step, [event, event, 0])
-            extent[1] = event
-            extent[2] += duration is not None
-        self._unfinished.update(self._extents)
-        self._rows["tensors"] += [
-            (event, slot, layout, flags, producer or _NULL, *(measures or _NO_MEASURES))
-            for event, slot, layout, flags, producer, measures in self._tensors
-        ]
-        self._events.clear()
-        self._tensors.clear()
+    def _extents(self) -> Iterator[tuple[int, int, int, int]]:
+        """Of each run of waiting events in one step: the step, its first and last event, and how many are operations."""
+        for step, run in itertools.groupby(self._events, operator.itemgetter(_STEP)):
+            rows = list(run)
+            yield step, rows[0][0], rows[-1][0], len(rows) - operator.countOf(map(_DURATION, rows), None)
+
+    def _insert(self, table: str, rows: list[tuple[Any, ...]]) -> None:
+        """Many rows to a statement, since running one costs more than binding its values."""
+        if not rows:
+            return
+        row, whole = f"({','.join('?' * len(rows[0]))})", len(rows) - len(rows) % _ROWS_AT_ONCE
+        if whole:
+            starts = range(0, whole, _ROWS_AT_ONCE)
+            groups = (list(itertools.chain.from_iterable(rows[start : start + _ROWS_AT_ONCE])) for start in starts)
+            self._index.executemany(f"REPLACE INTO {table} VALUES {','.join([row] * _ROWS_AT_ONCE)}", groups)
+        self._index.executemany(f"REPLACE INTO {table} VALUES {row}", rows[whole:])
 
     def _intern(self, table: str, key: tuple[Any, ...]) -> int:
         ids = self._ids[table]
@@ -209,7 +207,6 @@ class PartWriter:
 
     def _pending_bytes(self) -> int:
         """Twice the rows' size, since they are in the log and in the index for a moment."""
-        self._gather()
         return 2 * (sum(map(len, self._rows.values())) * _ROW_BYTES + self._text_bytes) + _TRANSACTION_BYTES
 
     def _make_room(self, size: int, spare: int) -> bool:
