@@ -15,6 +15,7 @@ from ..tensors.statistics import Statistics
 from ..tensors.summary import brief, type_and_shape
 from ..tensors.values import readable, stored
 from .hits import Operand
+from .scans import read
 from .stacks import Place
 from .trails import INF, NAN, Birth
 
@@ -169,13 +170,13 @@ class UpdateFacts(ParameterFacts):
         if after is None or after.shape != self.before.shape or not after.numel():
             return math.nan
         wide = torch.promote_types(after.dtype, torch.float32)
-        before = self.before.to(wide)
-        moved, size = torch.stack([_mean_size(after.to(wide) - before), _mean_size(before)]).tolist()
-        return float(moved / (size + 1e-9))
+        before = self.before if self.before.dtype is wide else self.before.to(wide)
+        moved, size = read([_total_size(after - before), _total_size(before)])
+        return moved / (size + 1e-9 * after.numel())
 
 
-def _mean_size(scratch: Tensor) -> Tensor:
-    return (scratch.abs() if scratch.is_complex() else scratch.abs_()).mean()
+def _total_size(scratch: Tensor) -> Tensor:
+    return (scratch.abs() if scratch.is_complex() else scratch.abs_()).sum()
 
 
 class HarmFacts(TensorFacts):

@@ -37,7 +37,7 @@ class Ledger:
         self.suspicious_activity = 0
 
     def knows(self, tensor: Tensor) -> bool:
-        return self._find(tensor)[1] is not None
+        return bool(self.entries) and self._find(tensor)[1] is not None
 
     def trails_of(self, tensor: Tensor) -> Trails:
         """Of the values that the tensor holds now, as far as they are known."""

@@ -41,10 +41,11 @@ class Output:
 class Operation:
     """Valid while the operation is on the stack. `freeze` makes it last a little longer."""
 
-    result: Any = None
-    has_run = False
+    result: Any
     #: When it began, by `perf_counter`, and how long it ran.
-    started = seconds = 0.0
+    started: float
+    seconds: float
+    has_run = False
     #: Why it made a non-finite value, in plain words.
     cause = ""
     has_hit = False
@@ -58,6 +59,7 @@ class Operation:
         self.info = info
         self.args = args
         self.kwargs = kwargs
+        self.result, self.started, self.seconds = None, 0.0, 0.0
         self.name = info.name
         self.step = runtime.engine.clock.step
         self.index = state.count
@@ -129,7 +131,8 @@ class Operation:
     @property
     def site(self) -> Site:
         """In backward, that of the forward operation."""
-        return self._forward[0] if self._forward else self.live_site
+        forward = self._forward
+        return forward[0] if forward else self.live_site
 
     @property
     def stack(self) -> Stack:

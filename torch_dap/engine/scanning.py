@@ -57,7 +57,7 @@ class Scanning:
                 scope = scanner.scope or plan.scope
                 if scope.is_everywhere or is_in_scope(operation, scope):
                     is_finite = bool(scanner.operation(operation))
-                is_wanted = operation.phase == "forward" and runtime.sampling.may_want(site.stack)
+                is_wanted = operation.node is None and not site.in_optimizer and runtime.sampling.may_want(site.stack)
         except Exception as error:
             self._engine.switch_off(scanner, error)
         finally:

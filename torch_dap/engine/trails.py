@@ -22,9 +22,9 @@ class Nature(Enum):
     DELIBERATE = "deliberate"
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, frozen=True, slots=True)
 class Site:
-    """Where an operation runs."""
+    """Where an operation runs. It is a key for every recorded operation, so it compares by identity."""
 
     stack: Stack
     module: str | None = None

@@ -82,6 +82,8 @@ def is_freed(tensor: Tensor) -> bool:
 
 def last_offset(tensor: Tensor) -> int:
     """The position in its storage of a strided, non-empty tensor's last element."""
+    if tensor.is_contiguous():
+        return int(tensor.storage_offset() + tensor.numel() - 1)
     reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return int(tensor.storage_offset() + reach)
 

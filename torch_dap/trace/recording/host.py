@@ -21,8 +21,8 @@ if np.__version__.startswith("1."):
 
 # Stays in cache from the first pass to the last, and is too small for BLAS to start threads.
 _BLOCK = 1 << 18
-# One longer float32 sum would lose its fifth digit.
-_ROW = 1 << 16
+# By an element's size. A longer product would lose its fifth digit in float32, and start threads in float64.
+_ROWS = {4: 1 << 16, 8: 1 << 13}
 # With more threads than this, torch's parallel passes over a large tensor are the faster.
 _FEW_THREADS = 2
 _DTYPES = {torch.float32: np.dtype("f4"), torch.float64: np.dtype("f8")}
@@ -57,17 +57,34 @@ def elements_of(tensor: Tensor) -> Any:
     return np.frombuffer(_memory_at(address + start), dtype, count)
 
 
-def tally(elements: Any) -> Tally | None:
-    """None unless all are finite and of a moderate size. Up to one period of them are summed in float64."""
-    if len(elements) <= _BLOCK:
-        return _quiet.copy().run(_of_block, elements, 0)
-    starts = range(0, len(elements), _BLOCK)
-    return combined(_quiet.copy().run(_of_block, elements[start : start + _BLOCK], start) for start in starts)
+def tally(elements: Any, offset: int = 0) -> Tally | None:
+    """Of elements that begin at index `offset`. None unless all are finite and of a moderate size."""
+    count = len(elements)
+    if count <= _BLOCK:
+        return _quiet.copy().run(_of_few if count <= PERIOD else _of_block, elements, offset)
+    return combined([tally(elements[start : start + _BLOCK], offset + start) for start in range(0, count, _BLOCK)])
 
 
 def fingerprint(elements: Any) -> float:
     starts = range(0, len(elements), _BLOCK)
-    return sum(_quiet.copy().run(_weighed, elements[start : start + _BLOCK], start)[1] for start in starts)
+    return sum([_quiet.copy().run(_weighed, elements[start : start + _BLOCK], start)[1] for start in starts])
+
+
+def _of_few(elements: Any, offset: int) -> Tally | None:
+    """The cost is in the calls, not in the passes, so the work is done in float64."""
+    wide = elements.astype(_WIDE)
+    low, high = wide.item(wide.argmin()), wide.item(wide.argmax())
+    if not -LARGEST < low <= high < LARGEST:
+        return None
+    total, fingerprint = _weights(offset % PERIOD, len(wide), _WIDE).dot(wide).tolist()
+    zeros, absmin = 0, low
+    if low <= 0:
+        sizes = abs(wide)
+        absmin = sizes.item(sizes.argmin())
+        if not absmin:
+            sizes = sizes[sizes.nonzero()]
+            zeros, absmin = len(wide) - len(sizes), sizes.item(sizes.argmin()) if len(sizes) else math.inf
+    return low, high, absmin, zeros, total, float(wide.dot(wide)), fingerprint
 
 
 def _of_block(block: Any, offset: int) -> Tally | None:
@@ -75,30 +92,25 @@ def _of_block(block: Any, offset: int) -> Tally | None:
 
     As signed integers they run from -0 down to -Inf, and then from +0 up. As unsigned ones the positive come first.
     """
-    count, (signed, unsigned) = len(block), _BITS[block.itemsize]
-    if count <= PERIOD:
-        wide = block.astype(_WIDE)
-        squares = float(wide.dot(wide))
-    else:
-        squares = _sum_of_squares(block)
-    if not squares < LARGEST * LARGEST:
+    as_signed, as_unsigned = _BITS[block.itemsize]
+    signed, unsigned = block.view(as_signed), block.view(as_unsigned)
+    if not (signed.item(0) or signed.item(-1) or unsigned.item(unsigned.argmax())):
+        return of_zeros(len(block))
+    total, fingerprint = _weighed(block, offset)
+    squares, length = 0.0, _ROWS[block.itemsize]
+    for start in range(0, len(block), length):
+        row = block[start : start + length]
+        squares += float(row.dot(row))
+    first, last = signed.argmin(), signed.argmax()
+    absmin = low = block.item(first)
+    high = block.item(last)
+    if signed.item(first) < 0:
+        first, last = unsigned.argmin(), unsigned.argmax()
+        least, low = block.item(first), block.item(last)
+        absmin, high = min(-absmin, abs(least)), max(high, least)
+    if not (-LARGEST < low <= high < LARGEST and squares < math.inf):
         return None
-    if not squares and not block.view(unsigned).max():
-        return of_zeros(count)
-    bits = block.view(signed)
-    first, zeros = bits.argmin(), 0
-    low, high = block.item(first), block.item(bits.argmax())
-    absmin = low
-    if bits.item(first) < 0:
-        bits = block.view(unsigned)
-        smallest, low = block.item(bits.argmin()), block.item(bits.argmax())
-        absmin, high = min(-absmin, abs(smallest)), max(high, smallest)
-    if not absmin:
-        zeros, absmin = _near_zero(block, unsigned)
-    if count <= PERIOD:
-        total, fingerprint = _weights(offset % PERIOD, count, _WIDE).dot(wide).tolist()
-    else:
-        total, fingerprint = _weighed(block, offset)
+    zeros, absmin = (0, absmin) if absmin else _near_zero(block, unsigned)
     return low, high, absmin, zeros, total, squares, fingerprint
 
 
@@ -106,7 +118,7 @@ def _near_zero(block: Any, unsigned: Any) -> tuple[int, float]:
     """How many elements are zero, and the smallest magnitude of the others."""
     zeros = int(np.count_nonzero(np.equal(block, 0, _buffer(_BOOL)[: len(block)])))
     # Times -2, the bits lose their sign, zeros stay the least, and the smallest other magnitude becomes the greatest.
-    turned = np.multiply(block.view(unsigned), (1 << 8 * block.itemsize) - 2, _buffer(unsigned)[: len(block)])
+    turned = np.multiply(unsigned, (1 << 8 * block.itemsize) - 2, _buffer(unsigned.dtype)[: len(block)])
     return zeros, abs(block.item(turned.argmax())) or math.inf
 
 
@@ -123,15 +135,7 @@ def _weighed(block: Any, offset: int) -> tuple[float, float]:
     return total, fingerprint
 
 
-def _sum_of_squares(block: Any) -> float:
-    squares = 0.0
-    for start in range(0, len(block), _ROW):
-        row = block[start : start + _ROW]
-        squares += float(row.dot(row))
-    return squares
-
-
-@functools.lru_cache(maxsize=128)
+@functools.lru_cache(maxsize=64)
 def _weights(start: int, count: int, dtype: Any) -> Any:
     """A row of ones for the sum, and one of cosines for the fingerprint."""
     return _all_weights()[:, start : start + count].astype(dtype)

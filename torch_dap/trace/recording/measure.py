@@ -145,14 +145,13 @@ def _tally(values: Tensor, count: int) -> Tally | None:
     if values.dtype is dtype and not values.is_contiguous() and is_dense(values):
         permuted = without_copying(values)
         values = values if permuted is None else values.as_strided((count,), (1,))
-    if permuted is not None and (elements := host and host.elements_of(values)) is not None:
-        tally = host.tally(elements)
-    else:
-        tally = combined(_tally_of_chunk(chunk, offset) for offset, chunk in _chunks(values, dtype))
+    tally = combined(_tally_of_chunk(chunk, offset) for offset, chunk in _chunks(values, dtype))
     return tally if tally is None or permuted is None else (*tally[:-1], permuted)
 
 
 def _tally_of_chunk(chunk: Tensor, offset: int) -> Tally | None:
+    if (elements := host and host.elements_of(chunk)) is not None:
+        return host.tally(elements, offset)
     low, high = (bound.item() for bound in torch.aminmax(chunk))
     if not -LARGEST < low <= high < LARGEST:
         return None

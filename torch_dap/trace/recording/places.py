@@ -13,37 +13,37 @@ from .writer import PartWriter
 if TYPE_CHECKING:
     from ...engine.operation import Operation
 
+_MOST_REMEMBERED = 100_000
+
 
 class Places:
     def __init__(self, writer: PartWriter, scope: Callable[[], Scope]) -> None:
         self._writer, self._scope = writer, scope
-        # The key of our entries in the memos of stacks, which outlive us.
-        self._token = object()
+        self._of_operations: dict[tuple[object, ...], tuple[int, str | None]] = {}
+        self._of_parameters: dict[tuple[object, ...], int] = {}
 
     def of_operation(self, operation: "Operation") -> tuple[int, str | None]:
-        """Its site, and its thread's name. The rank and that name are slow to ask for, and stay put at one place."""
-        scope, state, live = self._scope(), operation.state, operation.live_site
-        shown = live if operation.node is None else operation.site
-        key = (operation.name, operation.phase, shown.module, live.stack, scope, state.serial, state.ident)
-        memo = shown.stack.memo.get(self._token) or shown.stack.memo.setdefault(self._token, {})
-        found: tuple[int, str | None] | None = memo.get(key)
+        """Its site, and its thread's name. These, its phase and its rank are slow to ask for, and follow from the key."""
+        state, live = operation.state, operation.live_site
+        forward = None if operation.node is None else operation.site
+        key = (operation.name, live, forward, state.in_optimizer, self._scope(), state.serial, state.ident)
+        found = self._of_operations.get(key)
         if found is None:
-            stack, running, thread = operation.stack, operation.live_stack, operation.thread_name
-            innermost, origin = self._frames(stack.places, scope.blame(stack))
-            at = self._frames(running.places, scope.blame(running))[1]
-            words = (operation.name, operation.phase, operation.module, None, operation.rank, thread)
-            site = self._writer.site(SiteKey("operation", *words, operation.ignored, innermost, origin, at))
-            found = memo[key] = (site, thread)
+            if len(self._of_operations) >= _MOST_REMEMBERED:
+                self._of_operations.clear()
+            found = self._of_operations[key] = (self._add_operation(operation), operation.thread_name)
         return found
 
     def of_parameters(self, kind: str, parameters: Sequence[Any]) -> list[int]:
         at = self._running(parameters[0].at) if parameters else None
-        return [
-            self._writer.site(
-                SiteKey(kind, None, each.phase, each.module, each.param, each.rank, None, False, at, at, at)
-            )
-            for each in parameters
-        ]
+        sites = []
+        for each in parameters:
+            key = (kind, each.param, each.rank, at)
+            if key not in self._of_parameters:
+                site = SiteKey(kind, None, each.phase, each.module, each.param, each.rank, None, False, at, at, at)
+                self._of_parameters[key] = self._writer.site(site)
+            sites.append(self._of_parameters[key])
+        return sites
 
     def of_hit(self, kind: str, hit: Hit) -> int:
         origin = hit.origin
@@ -51,6 +51,13 @@ class Places:
         op, phase, module = (origin.op, origin.phase, origin.module) if origin else (None, None, None)
         at = self._running(hit.at, hit.frame)
         return self._writer.site(SiteKey(kind, op, phase, module, hit.param, hit.rank, None, False, stack, place, at))
+
+    def _add_operation(self, operation: "Operation") -> int:
+        scope, stack, running = self._scope(), operation.stack, operation.live_stack
+        innermost, origin = self._frames(stack.places, scope.blame(stack))
+        at = self._frames(running.places, scope.blame(running))[1]
+        words = (operation.name, operation.phase, operation.module, None, operation.rank, operation.thread_name)
+        return self._writer.site(SiteKey("operation", *words, operation.ignored, innermost, origin, at))
 
     def _running(self, place: Place | None, frame: Any = None) -> int | None:
         return self._frames(Stack.of(frame or sys._getframe()).places, place)[1]

@@ -3,12 +3,16 @@
 from dataclasses import dataclass
 from weakref import ref
 
+import torch
 from torch import Tensor, UntypedStorage
 
 from ..schema import Measures
 
 Key = tuple[int, int]
 """A row of `tensors`: its event and slot."""
+
+View = tuple[int, tuple[int | None, ...], tuple[int, ...], torch.dtype]
+"""What tells a tensor from the others of its storage: its offset, shape, strides and dtype."""
 
 # A data set is cut into ever new slices, and is never written.
 _MOST_VIEWS = 256
@@ -32,25 +36,25 @@ class Known:
 class Memory:
     """One storage."""
 
-    __slots__ = ("is_shared", "names", "views", "writer")
+    __slots__ = ("device", "is_shared", "names", "views", "writer")
 
-    def __init__(self, is_shared: bool = False) -> None:
-        self.views: dict[object, Known] = {}
+    def __init__(self, device: torch.device, is_shared: bool = False) -> None:
+        self.device = device
+        self.views: dict[View, Known] = {}
         self.writer: int | None = None
         #: NumPy or a collective may write it with no operation to tell us.
         self.is_shared = is_shared
         #: The names of the views that are parameters.
-        self.names: dict[object, str | None] = {}
+        self.names: dict[View, str | None] = {}
 
-    def remember(self, view: object, known: Known) -> None:
+    def remember(self, view: View, known: Known) -> None:
         if len(self.views) >= _MOST_VIEWS:
             # The oldest is the whole tensor, which is wanted again and again.
             self.views = dict([next(iter(self.views.items()))])
         self.views[view] = known
 
 
-Location = tuple[Memory, object]
-"""A tensor's storage, and what tells it from the other views of that storage."""
+Location = tuple[Memory, View]
 
 
 class Storages:
@@ -61,18 +65,18 @@ class Storages:
 
     def find(self, tensor: Tensor) -> Location:
         if tensor.is_nested:
-            return Memory(), None
+            return Memory(tensor.device), (0, (tensor.size(0), *[None] * (tensor.dim() - 1)), (), tensor.dtype)
         try:
             storage = tensor.untyped_storage()
             view = (tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype)
         except (RuntimeError, NotImplementedError):  # A sparse tensor has no storage of its own.
-            return Memory(), None
+            return Memory(tensor.device), (0, tensor.shape, (), tensor.dtype)
         # torch keeps one Python object for as long as the storage lives.
         memories = self._memories
         memory = memories.get(ref(storage))
         if memory is None:
             # A conjugate view looks just like its base.
-            memory = memories[ref(storage, memories.pop)] = Memory(is_shared=view[3].is_complex)
+            memory = memories[ref(storage, memories.pop)] = Memory(tensor.device, view[3].is_complex)
         if not storage.resizable():
             memory.is_shared = True
         return memory, view

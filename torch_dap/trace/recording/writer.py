@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import json
 import math
-import operator
 import os
 import shutil
 import sqlite3
@@ -17,7 +16,7 @@ from typing import Any
 from ..errors import TraceError
 from ..folder import disk_use, index_path, values_path
 from ..options import RecordOptions
-from ..schema import KEPT, Measures
+from ..schema import KEPT, TABLES, Measures
 from ..sites import SiteKey
 
 Place = tuple[str, int, str]
@@ -26,7 +25,6 @@ Place = tuple[str, int, str]
 _LONGEST_SOURCE = 1 << 20
 # Within the 999 values that the oldest SQLite lets a statement have.
 _ROWS_AT_ONCE = 50
-_STEP, _DURATION = 1, operator.itemgetter(5)
 # SQLite stores NaN as NULL, and Python binds it several times faster than None.
 _NULL = math.nan
 _NO_MEASURES = (_NULL,) * len(Measures._fields)
@@ -47,7 +45,8 @@ class PartWriter:
         self.next_event = 1
         self._options = options
         self._is_worker = is_worker
-        self._rows: dict[str, list[tuple[Any, ...]]] = defaultdict(list)
+        #: By table, the values of one waiting row after another.
+        self._rows: dict[str, list[Any]] = defaultdict(list)
         self._events, self._tensors = self._rows["events"], self._rows["tensors"]
         self._ids: dict[str, dict[Any, int]] = defaultdict(dict)
         self._flags: list[tuple[int, int, int]] = []
@@ -60,9 +59,14 @@ class PartWriter:
         self._index = sqlite3.connect(index_path(folder, part), isolation_level=None, check_same_thread=False)
         # With a write-ahead log a reader never holds up the training, and a kill loses only the open transaction.
         self._index.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA busy_timeout = 0;")
+        self._columns = {
+            table: [column[0] for column in self._index.execute(f"SELECT * FROM {table}").description]
+            for table in TABLES
+        }
 
     def describe(self, **facts: object) -> None:
-        self._rows["meta"] += [(key, json.dumps(value)) for key, value in facts.items()]
+        for key, value in facts.items():
+            self._rows["meta"] += (key, json.dumps(value))
 
     def frames(self, stack: Sequence[Place]) -> list[int]:
         """The id of each frame of a stack, outermost first. Stacks share their common callers."""
@@ -81,7 +85,7 @@ class PartWriter:
             if os.path.isfile(path) and os.path.getsize(path) <= _LONGEST_SOURCE:
                 with tokenize.open(path) as file:
                     source = file.read()
-                self._rows["files"].append((number, _storable(path), *_stamp(path), source))
+                self._rows["files"] += (number, _storable(path), *_stamp(path), source)
                 self._text_bytes += len(source)
 
     def site(self, key: SiteKey) -> int:
@@ -92,7 +96,7 @@ class PartWriter:
 
     def tensor(self, slot: int, layout: int, flags: int, producer: int | None, measures: Measures | None) -> None:
         """Add a tensor to the next event."""
-        self._tensors.append((self.next_event, slot, layout, flags, producer or _NULL, *(measures or _NO_MEASURES)))
+        self._tensors += (self.next_event, slot, layout, flags, producer or _NULL) + (measures or _NO_MEASURES)  # noqa: RUF005
 
     def event(
         self,
@@ -106,7 +110,7 @@ class PartWriter:
     ) -> int:
         event = self.next_event
         self.next_event += 1
-        self._events.append((event, step, number, site, started, duration, amount, inputs))
+        self._events += (event, step, number, site, started, duration, amount, inputs)
         return event
 
     def flag(self, event: int, slot: int, bits: int) -> None:
@@ -114,12 +118,11 @@ class PartWriter:
 
     def hit(self, event: int, live: bool, hit: dict[str, Any]) -> None:
         text = json.dumps(hit)
-        self._rows["hits"].append((None, event, live, text))
+        self._rows["hits"] += (None, event, live, text)
         self._text_bytes += len(text)
 
     def holds(self, step: int) -> bool:
-        is_pending = any(row[_STEP] == step for row in reversed(self._events))
-        return is_pending or step in self._unfinished or step in self._completed
+        return step in self._unfinished or step in self._completed or step in self._column("step")
 
     def pin(self, event: int) -> None:
         """Keep an event when its step is dropped."""
@@ -146,8 +149,8 @@ class PartWriter:
                 raise TraceError(f"it has reached its cap of {self._options.max_bytes} bytes")
         with self._index:
             self._index.execute("BEGIN")
-            for table, rows in self._rows.items():
-                self._insert(table, rows)
+            for table, values in self._rows.items():
+                self._insert(table, values)
             self._index.executemany("UPDATE tensors SET flags = flags | ? WHERE event = ? AND slot = ?", self._flags)
             self._index.executemany(_EXTEND_STEP, extents)
             self._index.execute("UPDATE steps SET complete = 1 WHERE step = ?", [completed])
@@ -174,40 +177,48 @@ class PartWriter:
             self._index.execute("REPLACE INTO meta VALUES ('ended', ?)", [json.dumps(ending)])
             self._index.execute("PRAGMA journal_mode = DELETE")
 
+    def _column(self, name: str) -> list[Any]:
+        """Of the waiting events."""
+        columns = self._columns["events"]
+        return self._events[columns.index(name) :: len(columns)]
+
     def _extents(self) -> Iterator[tuple[int, int, int, int]]:
         """Of each run of waiting events in one step: the step, its first and last event, and how many are operations."""
-        for step, run in itertools.groupby(self._events, operator.itemgetter(_STEP)):
-            rows = list(run)
-            yield step, rows[0][0], rows[-1][0], len(rows) - operator.countOf(map(_DURATION, rows), None)
+        ids, durations, start = self._column("id"), self._column("duration"), 0
+        for step, run in itertools.groupby(self._column("step")):
+            end = start + len(list(run))
+            yield step, ids[start], ids[end - 1], end - start - durations[start:end].count(None)
+            start = end
 
-    def _insert(self, table: str, rows: list[tuple[Any, ...]]) -> None:
+    def _insert(self, table: str, values: list[Any]) -> None:
         """Many rows to a statement, since running one costs more than binding its values."""
-        if not rows:
-            return
-        row, whole = f"({','.join('?' * len(rows[0]))})", len(rows) - len(rows) % _ROWS_AT_ONCE
-        if whole:
-            starts = range(0, whole, _ROWS_AT_ONCE)
-            groups = (list(itertools.chain.from_iterable(rows[start : start + _ROWS_AT_ONCE])) for start in starts)
-            self._index.executemany(f"REPLACE INTO {table} VALUES {','.join([row] * _ROWS_AT_ONCE)}", groups)
-        self._index.executemany(f"REPLACE INTO {table} VALUES {row}", rows[whole:])
+        width, start = len(self._columns[table]), 0
+        for rows in (_ROWS_AT_ONCE, 1):
+            size = rows * width
+            end = len(values) - (len(values) - start) % size
+            if end > start:
+                statement = f"REPLACE INTO {table} VALUES " + ",".join([f"({','.join('?' * width)})"] * rows)
+                self._index.executemany(statement, (values[each : each + size] for each in range(start, end, size)))
+            start = end
 
     def _intern(self, table: str, key: tuple[Any, ...]) -> int:
         ids = self._ids[table]
         if key not in ids:
             ids[key] = len(ids) + 1
-            self._rows[table].append((ids[key], *(_storable(v) if isinstance(v, str) else v for v in key)))
+            self._rows[table] += (ids[key], *(_storable(v) if isinstance(v, str) else v for v in key))
         return ids[key]
 
     def _file(self, path: str) -> int:
         ids = self._ids["files"]
         if path not in ids:
             ids[path] = len(ids) + 1
-            self._rows["files"].append((ids[path], _storable(path), *_stamp(path), None))
+            self._rows["files"] += (ids[path], _storable(path), *_stamp(path), None)
         return ids[path]
 
     def _pending_bytes(self) -> int:
         """Twice the rows' size, since they are in the log and in the index for a moment."""
-        return 2 * (sum(map(len, self._rows.values())) * _ROW_BYTES + self._text_bytes) + _TRANSACTION_BYTES
+        rows = sum(len(values) // len(self._columns[table]) for table, values in self._rows.items())
+        return 2 * (rows * _ROW_BYTES + self._text_bytes) + _TRANSACTION_BYTES
 
     def _make_room(self, size: int, spare: int) -> bool:
         """Drop the oldest steps, all but `spare`, until `size` more bytes fit under the cap."""

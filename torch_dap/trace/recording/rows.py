@@ -1,0 +1,154 @@
+"""The rows that describe tensors: which need a new one, and which need measuring for it."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Parameter
+
+from ...engine.operation import Operation
+from ..schema import PARAMETER, Measures
+from .measure import derived, measure
+from .storages import Known, Location, Storages
+from .writer import PartWriter
+
+#: What is known of an output, the worst last.
+FINITE, UNREAD, SPOILED = range(3)
+
+# The output of these has the elements of the first input. True where they are in another order.
+_COPIES = {
+    **dict.fromkeys(("view", "unsafe_view", "reshape", "flatten", "squeeze", "unsqueeze", "detach", "alias"), False),
+    **dict.fromkeys(("clone", "contiguous"), False),
+    **dict.fromkeys(("t", "transpose", "permute"), True),
+}
+# These read a little of what may be a whole data set, so a large input is not measured for their sake.
+_PICKERS = frozenset({"index", "index_select", "embedding", "embedding_bag", "gather", "take"})
+_LARGE = 1 << 16
+
+
+class TensorRows:
+    """Each row belongs to the writer's next event."""
+
+    def __init__(
+        self, writer: PartWriter, storages: Storages, sees_everything: Callable[[], bool], notice: Callable[..., None]
+    ) -> None:
+        self._writer, self._storages = writer, storages
+        self._sees_everything, self._notice = sees_everything, notice
+        self._layouts: dict[tuple[Any, ...], int] = {}
+        self._names: dict[int, str] = {}
+
+    def step_ended(self) -> None:
+        self._names.clear()
+
+    def of_input(self, operation: Operation, slot: int, tensor: Tensor, location: Location) -> Known:
+        memory, view = location
+        if type(tensor) is Parameter and view not in memory.names and operation.module is not None:
+            memory.names[view] = self._name_of(tensor, operation)
+        return self._refer(tensor, location, operation.step, slot, _can_measure(operation, tensor))
+
+    def of_output(
+        self, operation: Operation, slot: int, tensor: Tensor, location: Location, is_written: bool, first: Known | None
+    ) -> int:
+        """`first` is the first input. Returns FINITE, UNREAD or SPOILED."""
+        info, event, epoch = operation.info, self._writer.next_event, self._storages.epoch
+        memory, view = location
+        same = first.measures if info.name in _COPIES and first and first.epoch == epoch else None
+        # `view(dtype)` keeps the bits and changes the values.
+        if same and operation.args[0].dtype is tensor.dtype:
+            measures = derived(same, tensor, _COPIES[info.name] and tensor.ndim > 1, info.is_view)
+        else:
+            measures = self.measure(tensor) if info.fills_outputs or operation.may_read(tensor) else None
+        if info.communicates and operation.is_collective:
+            memory.is_shared = is_written = True
+        known = Known(event, slot, operation.step, event, measures, epoch)
+        if not info.is_view and (is_written or not memory.views):
+            memory.writer, memory.views = event, {view: known}
+        elif view not in memory.views:  # A view just like its base, as from `alias`, is not the producer of the base.
+            memory.remember(view, known)
+        self.add(slot, tensor, location, measures)
+        return UNREAD if measures is None else SPOILED if measures[0] or measures[1] or measures[2] else FINITE
+
+    def of_subject(self, tensor: Tensor, step: int, param: str | None) -> tuple[Known, Measures | None]:
+        """For an event about a tensor that is there already: its earlier row, and its measures in full."""
+        location = self._storages.find(tensor)
+        known = self._refer(tensor, location, step, -1, can_measure=True)
+        if known.measures is None:
+            measures = self.measure(tensor)
+        else:
+            measures = derived(known.measures, tensor, is_reordered=False, is_view=False)
+        self.add(0, tensor, location, measures, param=param)
+        return known, measures
+
+    def add(
+        self,
+        slot: int,
+        tensor: Tensor,
+        location: Location,
+        measures: Measures | None,
+        producer: int | None = None,
+        param: str | None = None,
+    ) -> None:
+        memory, view = location
+        flags = 0
+        if type(tensor) is Parameter:
+            flags, param = PARAMETER, param or memory.names.get(view)
+        key = (view[1], view[3], memory.device, param)
+        layout = self._layouts.get(key)
+        if layout is None:
+            dtype = str(tensor.dtype).removeprefix("torch.")
+            layout = self._layouts[key] = self._writer.layout(dtype, tuple(view[1]), str(memory.device), param)
+        self._writer.tensor(slot, layout, flags, producer, measures)
+
+    def measure(self, tensor: Tensor) -> Measures | None:
+        try:
+            return measure(tensor)
+        except RuntimeError as error:  # One tensor that torch cannot reduce, or has no memory to, is no reason to stop.
+            self._notice(f"some tensors are recorded without statistics: {str(error).partition(chr(10))[0]}", "measure")
+            return None
+
+    def _refer(self, tensor: Tensor, location: Location, step: int, slot: int, can_measure: bool) -> Known:
+        """The row that describes a tensor as it is now. If this step has none, one is added."""
+        memory, view = location
+        known, epoch = memory.views.get(view), self._storages.epoch
+        producer = memory.writer if known is None else known.producer
+        if known is not None and known.epoch == epoch and not memory.is_shared:
+            measures = known.measures
+        elif can_measure:
+            measures = self.measure(tensor)
+            if known is not None and known.measures and measures and _has_changed(known.measures, measures):
+                known = producer = None  # Something that we did not see has written it.
+        else:
+            # What was measured before an operation overwrote it is still true, if nothing can have been missed.
+            trusted = known is not None and not memory.is_shared and self._sees_everything()
+            measures, epoch = known.measures if known and trusted else None, -1
+        if known is not None and known.step == step and (known.measures or not measures):
+            known.epoch = epoch
+            return known
+        self.add(slot, tensor, location, measures, producer)
+        known = Known(self._writer.next_event, slot, step, producer, measures, epoch)
+        memory.remember(view, known)
+        return known
+
+    def _name_of(self, parameter: Tensor, operation: Operation) -> str | None:
+        """Asked only while a module runs, since a model that is still being built would give other names."""
+        if id(parameter) not in self._names:
+            self._names = operation.runtime.modules.names_by_id()
+        return self._names.pop(id(parameter), None)
+
+
+def _can_measure(operation: Operation, given: Tensor) -> bool:
+    """Whether an input, now that the operation has run, can be read at a fair price and is what went in."""
+    info, result = operation.info, operation.result
+    if info.has_one_output and isinstance(result, Tensor):
+        outputs, is_overwritten = [result], info.writes_any and given is result
+    else:
+        outputs, is_overwritten = [output.tensor for output in operation.outputs], operation.overwrote(given)
+    if is_overwritten or (info.is_view and outputs and not operation.may_read(outputs[0])):
+        return False
+    picks = info.is_view or info.name in _PICKERS
+    return not picks or given.numel() <= max(_LARGE, 4 * sum(output.numel() for output in outputs))
+
+
+def _has_changed(old: Measures, new: Measures) -> bool:
+    margin = 1e-4 * new.norm
+    return old[:3] != new[:3] or abs(old.norm - new.norm) > margin or abs(old.fingerprint - new.fingerprint) > margin
