@@ -40,15 +40,13 @@ def is_dense(values: Tensor) -> bool:
 
 def without_copying(values: Tensor) -> float | None:
     """The fingerprint of a dense, permuted tensor: the cosine of a sum splits into products. None if too long."""
-    plan = _permuted_weights(values.shape, values.stride(), values.dtype, values.device)
+    plan = permuted_weights(values.shape, values.stride(), values.dtype, values.device)
     if plan is None:
         return None
     rows, columns = plan
     width = columns.numel() // 2
-    matrix = values.as_strided((width, len(rows[0])), (1, width))
-    # Two products with vectors take a third of the time of one with a matrix of two rows.
-    folded = torch.cat([torch.mv(matrix, weights, out=columns.new_empty(width)) for weights in rows])
-    return folded.dot(columns).item()
+    matrix = values.as_strided((rows.shape[1], width), (width, 1))
+    return torch.mm(rows, matrix, out=rows.new_empty(0)).view(-1).dot(columns).item()
 
 
 def _angles(indices: Tensor) -> Tensor:
@@ -89,9 +87,9 @@ def _memory_order(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int
 
 
 @functools.lru_cache(maxsize=128)
-def _permuted_weights(
+def permuted_weights(
     shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device
-) -> tuple[tuple[Tensor, Tensor], Tensor] | None:
+) -> tuple[Tensor, Tensor] | None:
     """See the memory as a matrix: the cosines and sines of its rows' indices, and those of its columns'."""
     order = _memory_order(shape, strides) or ()
 
@@ -110,6 +108,6 @@ def _permuted_weights(
         return None
     rows, columns = angles(order[:cut]), angles(order[cut:])
     return (
-        (rows.cos().to(device, dtype), rows.sin().to(device, dtype)),
+        torch.stack([rows.cos(), rows.sin()]).to(device, dtype),
         torch.cat([columns.cos(), -columns.sin()]).to(device, dtype),
     )

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..schema import FINGERPRINT_PERIOD as PERIOD
-from .fingerprints import cosines
+from .fingerprints import cosines, is_dense, permuted_weights
 from .tally import LARGEST, Tally, combined, of_zeros
 
 if np.__version__.startswith("1."):
@@ -38,13 +38,13 @@ _quiet.run(np.seterr, all="ignore")
 _scratch = threading.local()
 
 
-def elements_of(tensor: Tensor) -> Any:
+def elements_of(tensor: Tensor, may_be_permuted: bool = False) -> Any:
     """A flat array on the memory of a contiguous tensor, valid while the tensor is. None where torch must read it."""
     dtype = _DTYPES.get(tensor.dtype) if type(tensor) in _PLAIN_TYPES else None
     if dtype is None or not tensor.is_cpu or tensor.is_nested or tensor.is_neg():
         return None
     try:
-        if not tensor.is_contiguous():
+        if not (tensor.is_contiguous() or (may_be_permuted and is_dense(tensor))):
             return None
         storage, count, start = tensor.untyped_storage(), tensor.numel(), tensor.storage_offset() * dtype.itemsize
         address = storage.data_ptr()
@@ -66,8 +66,20 @@ def tally(elements: Any, offset: int = 0) -> Tally | None:
 
 
 def fingerprint(elements: Any) -> float:
-    starts = range(0, len(elements), _BLOCK)
-    return sum([_quiet.copy().run(_weighed, elements[start : start + _BLOCK], start)[1] for start in starts])
+    total = 0.0
+    for start in range(0, len(elements), _BLOCK):  # Not `sum`, which may round otherwise than a tally does.
+        total += _quiet.copy().run(_weighed, elements[start : start + _BLOCK], start)[1]
+    return total
+
+
+def tally_of_permuted(tensor: Tensor) -> Tally | None:
+    """Of a dense tensor whose memory is in another order than its indices. None where torch must read it."""
+    elements = elements_of(tensor, may_be_permuted=True)
+    if elements is None or len(elements) <= PERIOD:
+        return None
+    weights = _permuted_weights(tensor.shape, tensor.stride(), elements.dtype)
+    found = weights and tally(elements)
+    return found and (*found[:-1], _quiet.copy().run(_weighed_as_matrix, elements, *weights))
 
 
 def _of_few(elements: Any, offset: int) -> Tally | None:
@@ -133,6 +145,21 @@ def _weighed(block: Any, offset: int) -> tuple[float, float]:
         more = _weights(start, rest, dtype).dot(block[-rest:]).tolist()
         return total + more[0], fingerprint + more[1]
     return total, fingerprint
+
+
+def _weighed_as_matrix(elements: Any, rows: Any, columns: Any) -> float:
+    matrix = elements.reshape(rows.shape[1], columns.shape[1])
+    height, fingerprint = _BLOCK // columns.shape[1], 0.0
+    for start in range(0, len(matrix), height):
+        for part in (0, 1):
+            fingerprint += float(rows[part, start : start + height].dot(matrix[start : start + height]).dot(columns[part]))
+    return fingerprint
+
+
+@functools.lru_cache(maxsize=64)
+def _permuted_weights(shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any) -> Any:
+    weights = permuted_weights(shape, strides, torch.float64, torch.device("cpu"))
+    return weights and tuple(np.array(each.tolist(), dtype).reshape(2, -1) for each in weights)
 
 
 @functools.lru_cache(maxsize=64)

@@ -50,6 +50,8 @@ def measure(tensor: Tensor) -> Measures | None:
         measures = _of_number(elements.item()) if count == 1 else _of_tally(host.tally(elements), tensor, count)
         if measures is not None:
             return measures
+    elif host and (tally := host.tally_of_permuted(tensor)) and (measures := _of_tally(tally, tensor, tensor.numel())):
+        return measures
     with with_lazy_values():
         values = values_of(tensor)
         if values is None or (_is_vast(values) and _is_vast(without_repeats(values))):
@@ -79,6 +81,12 @@ def derived(known: Measures, tensor: Tensor, is_reordered: bool, is_view: bool) 
             return measure(tensor)
         chunks = _chunks(values, _working_type(values, values.numel()))
         return Measures(*known[:-1], sum(sum_and_fingerprint(chunk, offset)[1] for offset, chunk in chunks))
+
+
+def is_unchanged(known: Measures, tensor: Tensor) -> bool:
+    """Whether one pass, where that is cheap, finds the very fingerprint that the tensor had."""
+    elements = host and host.elements_of(tensor)
+    return elements is not None and len(elements) > _SMALL and host.fingerprint(elements) == known.fingerprint
 
 
 def values_of(tensor: Tensor) -> Tensor | None:

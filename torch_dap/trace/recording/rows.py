@@ -8,7 +8,7 @@ from torch.nn import Parameter
 
 from ...engine.operation import Operation
 from ..schema import PARAMETER, Measures
-from .measure import derived, measure
+from .measure import derived, is_unchanged, measure
 from .storages import Known, Location, Storages
 from .writer import PartWriter
 
@@ -112,6 +112,8 @@ class TensorRows:
         known, epoch = memory.views.get(view), self._storages.epoch
         producer = memory.writer if known is None else known.producer
         if known is not None and known.epoch == epoch and not memory.is_shared:
+            measures = known.measures
+        elif can_measure and known and known.measures and not memory.is_shared and is_unchanged(known.measures, tensor):
             measures = known.measures
         elif can_measure:
             measures = self.measure(tensor)
