@@ -3,7 +3,7 @@
 import math
 import reprlib
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -18,6 +18,11 @@ from .hits import Operand
 from .scans import read
 from .stacks import Place
 from .trails import INF, NAN, Birth
+
+try:
+    from ..tensors import host
+except ImportError:
+    host = None  # type: ignore[assignment]
 
 if TYPE_CHECKING:
     from .operation import Operation, Output
@@ -166,13 +171,16 @@ class UpdateFacts(ParameterFacts):
 
     @once
     def change(self) -> float:
+        sizes = host.total_sizes(self.before, self.parameter) if host else None
+        moved, size = sizes or self._total_sizes()
+        return moved / (size + 1e-9 * max(1, self.before.numel()))
+
+    def _total_sizes(self) -> Sequence[float]:
         after = readable(self.parameter)
         if after is None or after.shape != self.before.shape or not after.numel():
-            return math.nan
-        wide = torch.promote_types(after.dtype, torch.float32)
-        before = self.before if self.before.dtype is wide else self.before.to(wide)
-        moved, size = read([_total_size(after - before), _total_size(before)])
-        return moved / (size + 1e-9 * after.numel())
+            return math.nan, math.nan
+        before = self.before.to(torch.promote_types(after.dtype, torch.float32))
+        return read([_total_size(after.to(before.dtype) - before), _total_size(before)])
 
 
 def _total_size(scratch: Tensor) -> Tensor:

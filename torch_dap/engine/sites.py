@@ -19,6 +19,8 @@ from .trails import Site
 _MAX_STACKS = 20_000
 #: A graph with more nodes than this loses the forward lines of its oldest.
 _REMEMBERED_NODES = 1 << 16
+#: The classes of nodes that stand for one of torch's operations, and so need no closer look.
+_ordinary_nodes: set[type] = set()
 _IN_NO_MODULE: tuple[str | None, bool] = (None, False)
 
 
@@ -135,11 +137,13 @@ class ForwardSites:
 
 def forward_of(node: Any, threads: Sequence[ForwardSites]) -> tuple[Site, str] | None:
     """The site and name of the operation that made the node. `threads` has the likeliest first."""
+    if type(node) in _ordinary_nodes and len(threads) == 1:
+        return threads[0].get(internals.sequence_number_of(node))
     number, name = internals.sequence_number_of(node), node.name()
     # An in-place operation on a view is wrapped in a node that is made after the operation has returned.
     is_wrapper, forward = name.endswith("CopySlices"), internals.python_forward_of(node)
-    if len(threads) == 1 and not (is_wrapper or forward):
-        return threads[0].get(number)
+    if name == type(node).__name__ and type(node).__module__ == "builtins" and not is_wrapper:
+        _ordinary_nodes.add(type(node))
     numbers = (number - 1, number - 2, number) if is_wrapper else (number,)
     found = [made for ring in threads for each in numbers if (made := ring.get(each))]
     if not found:

@@ -1,5 +1,6 @@
 """Walk a tensor of any size and strides in pieces, so that temporaries stay small."""
 
+import functools
 from collections.abc import Iterator
 
 import torch
@@ -46,6 +47,23 @@ def in_memory_order(values: Tensor) -> Tensor:
         return values
     values = values.permute(sorted(range(values.ndim), key=values.stride().__getitem__, reverse=True))
     return values.view(-1) if values.is_contiguous() else values
+
+
+def is_dense(values: Tensor) -> bool:
+    """Whether the elements fill one stretch of memory, each in its own place."""
+    return memory_order(values.shape, values.stride()) is not None
+
+
+@functools.lru_cache(maxsize=1024)
+def memory_order(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...] | None:
+    """The dimensions longer than 1, outermost in memory first. None when elements overlap or leave gaps."""
+    order = sorted((dim for dim, size in enumerate(shape) if size != 1), key=lambda dim: -strides[dim])
+    expected = 1
+    for dim in reversed(order):
+        if strides[dim] != expected:
+            return None
+        expected *= shape[dim]
+    return tuple(order)
 
 
 def widest_float(values: Tensor) -> torch.dtype:

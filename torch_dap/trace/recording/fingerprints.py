@@ -7,6 +7,7 @@ import operator
 import torch
 from torch import Tensor
 
+from ...tensors.chunks import memory_order
 from ..schema import FINGERPRINT_PERIOD as PERIOD
 from ..schema import FINGERPRINT_TURNS
 
@@ -31,11 +32,6 @@ def sum_and_fingerprint(chunk: Tensor, offset: int) -> tuple[float, float]:
 def of_list(numbers: list[float]) -> float:
     """Of at most one period of numbers."""
     return float(sum(map(operator.mul, numbers, cosines())))
-
-
-def is_dense(values: Tensor) -> bool:
-    """Whether the elements fill one stretch of memory, each in its own place."""
-    return _memory_order(values.shape, values.stride()) is not None
 
 
 def without_copying(values: Tensor) -> float | None:
@@ -74,24 +70,12 @@ def _weights(start: int, count: int, dtype: torch.dtype, device: torch.device) -
     return _cosines(dtype, device)[start : start + count]
 
 
-@functools.lru_cache(maxsize=1024)
-def _memory_order(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...] | None:
-    """The dimensions longer than 1, outermost in memory first. None when elements overlap or leave gaps."""
-    order = sorted((dim for dim, size in enumerate(shape) if size != 1), key=lambda dim: -strides[dim])
-    expected = 1
-    for dim in reversed(order):
-        if strides[dim] != expected:
-            return None
-        expected *= shape[dim]
-    return tuple(order)
-
-
 @functools.lru_cache(maxsize=128)
 def permuted_weights(
     shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device
 ) -> tuple[Tensor, Tensor] | None:
     """See the memory as a matrix: the cosines and sines of its rows' indices, and those of its columns'."""
-    order = _memory_order(shape, strides) or ()
+    order = memory_order(shape, strides) or ()
 
     def length(cut: int) -> int:
         return math.prod(shape[dim] for dim in order[:cut]) + math.prod(shape[dim] for dim in order[cut:])

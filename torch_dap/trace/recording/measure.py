@@ -6,22 +6,24 @@ which defines what the numbers mean.
 
 import math
 import threading
+from array import array
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...tensors.chunks import pieces, without_repeats
+from ...tensors.chunks import is_dense, pieces, without_repeats
 from ...tensors.statistics import Statistics
 from ...tensors.torch_internals import with_lazy_values
 from ...tensors.values import last_offset, readable
 from ..schema import FINGERPRINT_PERIOD, FINGERPRINT_STAND_INS, Measures
-from .fingerprints import is_dense, of_list, sum_and_fingerprint, without_copying
+from .fingerprints import of_list, sum_and_fingerprint, without_copying
 from .tally import LARGEST, SMALLEST, Tally, combined, of_zeros
 
 try:
-    from . import host
+    from ...tensors import host
+    from . import host_tally
 except ImportError:  # The program's interpreter has no NumPy 2.
     host = None  # type: ignore[assignment]
 
@@ -35,6 +37,9 @@ _PLAIN = (*_WIDE, torch.float32, torch.float16, torch.bfloat16, torch.int16, tor
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 # Below this share of the mean square, a variance taken from sums has lost too many digits.
 _CANCELLATION = {torch.float32: 0.02, torch.float64: 1e-8}
+_SMALLEST_NORMAL = torch.finfo(torch.float32).tiny
+# Two float32 norms of the same values are nearly always this close.
+_AGREEMENT = 1e-6
 _MOST_REPEATED = 1 << 24
 # A reordering view of more elements than this gets no fingerprint: whatever reads it next will show the order.
 _LARGE_VIEW = 1 << 15
@@ -47,10 +52,10 @@ def measure(tensor: Tensor) -> Measures | None:
     elements = host and host.elements_of(tensor)
     if elements is not None:
         count = len(elements)
-        measures = _of_number(elements.item()) if count == 1 else _of_tally(host.tally(elements), tensor, count)
+        measures = _of_number(elements.item()) if count == 1 else _of_tally(host_tally.tally(elements), tensor, count)
         if measures is not None:
             return measures
-    elif host and (tally := host.tally_of_permuted(tensor)) and (measures := _of_tally(tally, tensor, tensor.numel())):
+    elif host and (tally := host_tally.tally_of_permuted(tensor)) and (measures := _of_tally(tally, tensor, tensor.numel())):
         return measures
     with with_lazy_values():
         values = values_of(tensor)
@@ -74,7 +79,7 @@ def derived(known: Measures, tensor: Tensor, is_reordered: bool, is_view: bool) 
     if not is_finite or tensor.numel() <= _SMALL or tensor.layout is not torch.strided:
         return measure(tensor)
     if (elements := host and host.elements_of(tensor)) is not None:
-        return Measures(*known[:-1], host.fingerprint(elements))
+        return Measures(*known[:-1], host_tally.fingerprint(elements))
     with with_lazy_values():
         values = values_of(tensor)
         if values is None or values.dtype not in _PLAIN:
@@ -83,10 +88,37 @@ def derived(known: Measures, tensor: Tensor, is_reordered: bool, is_view: bool) 
         return Measures(*known[:-1], sum(sum_and_fingerprint(chunk, offset)[1] for offset, chunk in chunks))
 
 
+def scaled(known: Measures, tensor: Tensor, number: float, divides: bool) -> Measures | None:
+    """The measures of a measured float32 tensor times or over a positive number, if one pass bears them out.
+
+    Rounding keeps the order of the elements, so the bounds are exact.
+    """
+    elements = host.elements_of(tensor) if host and tensor.dtype is torch.float32 else None
+    if elements is None or any(known[:3]) or not SMALLEST < number < LARGEST:
+        return None
+    number = _in_float32(number)[0]
+    factor = 1 / number if divides else number
+    if not (_SMALLEST_NORMAL < known.absmin * factor and SMALLEST < known.norm * factor < LARGEST):
+        return None
+    norm = host_tally.norm(elements)
+    if not abs(norm - known.norm * factor) < _AGREEMENT * norm:
+        return None
+    low, high, absmin, mean, spread, rms, _, zeros, fingerprint = known[3:]
+    if divides:
+        bounds = _in_float32(low / number, high / number, absmin / number)
+    else:
+        bounds = _in_float32(low * number, high * number, absmin * number)
+    return Measures(0, 0, 0, *bounds, mean * factor, spread * factor, rms * factor, norm, zeros, fingerprint * factor)
+
+
+def _in_float32(*numbers: float) -> list[float]:
+    return array("f", numbers).tolist()
+
+
 def is_unchanged(known: Measures, tensor: Tensor) -> bool:
     """Whether one pass, where that is cheap, finds the very fingerprint that the tensor had."""
     elements = host and host.elements_of(tensor)
-    return elements is not None and len(elements) > _SMALL and host.fingerprint(elements) == known.fingerprint
+    return elements is not None and len(elements) > _SMALL and host_tally.fingerprint(elements) == known.fingerprint
 
 
 def values_of(tensor: Tensor) -> Tensor | None:
@@ -159,7 +191,7 @@ def _tally(values: Tensor, count: int) -> Tally | None:
 
 def _tally_of_chunk(chunk: Tensor, offset: int) -> Tally | None:
     if (elements := host and host.elements_of(chunk)) is not None:
-        return host.tally(elements, offset)
+        return host_tally.tally(elements, offset)
     low, high = (bound.item() for bound in torch.aminmax(chunk))
     if not -LARGEST < low <= high < LARGEST:
         return None

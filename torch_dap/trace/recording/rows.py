@@ -1,5 +1,6 @@
 """The rows that describe tensors: which need a new one, and which need measuring for it."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch.nn import Parameter
 
 from ...engine.operation import Operation
 from ..schema import PARAMETER, Measures
-from .measure import derived, is_unchanged, measure
+from .measure import derived, is_unchanged, measure, scaled
 from .storages import Known, Location, Storages
 from .writer import PartWriter
 
@@ -21,6 +22,7 @@ _COPIES = {
     **dict.fromkeys(("clone", "contiguous"), False),
     **dict.fromkeys(("t", "transpose", "permute"), True),
 }
+_SCALINGS = ("mul", "div")
 # These read a little of what may be a whole data set, so a large input is not measured for their sake.
 _PICKERS = frozenset({"index", "index_select", "embedding", "embedding_bag", "gather", "take"})
 _LARGE = 1 << 16
@@ -56,7 +58,7 @@ class TensorRows:
         # `view(dtype)` keeps the bits and changes the values.
         if same and operation.args[0].dtype is tensor.dtype:
             measures = derived(same, tensor, _COPIES[info.name] and tensor.ndim > 1, info.is_view)
-        else:
+        elif info.name not in _SCALINGS or not (measures := _as_scaled(operation, tensor, first)):
             measures = self.measure(tensor) if info.fills_outputs or operation.may_read(tensor) else None
         if info.communicates and operation.is_collective:
             memory.is_shared = is_written = True
@@ -149,6 +151,16 @@ def _can_measure(operation: Operation, given: Tensor) -> bool:
         return False
     picks = info.is_view or info.name in _PICKERS
     return not picks or given.numel() <= max(_LARGE, 4 * sum(output.numel() for output in outputs))
+
+
+def _as_scaled(operation: Operation, output: Tensor, first: Known | None) -> Measures | None:
+    """Optimizers multiply and divide whole tensors by numbers, in a third of their passes."""
+    args = operation.args
+    if first is None or first.measures is None or operation.kwargs or len(args) != 2 or type(args[1]) is not float:
+        return None
+    if args[0].dtype is not output.dtype or math.isnan(first.measures.fingerprint):
+        return None
+    return scaled(first.measures, output, args[1], divides=operation.name == "div")
 
 
 def _has_changed(old: Measures, new: Measures) -> bool:
