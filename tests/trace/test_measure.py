@@ -6,7 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from torch_dap.tensors.statistics import Statistics
-from torch_dap.trace.recording.measure import derived, measure
+from torch_dap.trace.recording.derivations import derived
+from torch_dap.trace.recording.measure import measure
 from torch_dap.trace.schema import Measures
 
 

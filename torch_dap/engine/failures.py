@@ -19,7 +19,6 @@ from .line_tensors import tensors_named
 from .op_table import OpInfo
 from .operation import Operation
 from .scans import memory_of
-from .sites import forward_of
 from .stacks import Author, place_of, without_our_frames
 from .threads import ThreadState
 from .trails import Site
@@ -80,7 +79,7 @@ class Failures:
         shape, version = tuple(map(int, re.findall(r"\d+", said[1]))), int(said[2])
         for node, saved in _nodes_that_raise(outputs, said[0]):
             lines = []
-            if made := forward_of(node, self._runtime.threads.forward_sites(state)):
+            if made := self._runtime.threads.forward_of(node, state):
                 lines.append(self._line(f"The tensor was saved for backward by {made[1]}", made[0]))
             if write := self._overwriter(internals.sequence_number_of(node), saved, shape, version):
                 lines.append(self._line(f"It was overwritten by {write.op}", write.site))

@@ -80,8 +80,16 @@ class OpInfo:
         returns_its_target = len(returns) == 1 and (not written or returns[0].alias_info is not None)
         #: Its result is its only output, if that is a tensor.
         self.has_one_output = returns_its_target and self.returns_all_it_writes
-        self.takes_lists = not schema or any("[Tensor]" in str(each.type) and "List" in str(each.type) for each in arguments)
-        self.fills_outputs = role is Role.ARITHMETIC and not (self.writes_some or name.startswith("resize") or name == "set")
+        kinds = [(str(argument.type), argument.kwarg_only) for argument in arguments]
+        #: No tensor comes in a list, or by keyword.
+        self.takes_tensors_directly = bool(schema) and all(
+            kind in ("Tensor", "Optional[Tensor]") and not is_keyword
+            for kind, is_keyword in kinds
+            if "Tensor" in kind or "Any" in kind
+        )
+        self.fills_outputs = role is Role.ARITHMETIC and not (
+            self.writes_some or name.startswith("resize") or name == "set"
+        )
 
     def named(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
         names = self.argument_names or [f"argument {position}" for position in range(len(args))]

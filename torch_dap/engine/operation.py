@@ -16,7 +16,6 @@ from .facts import SubjectFacts, operand_of, overwritten_operand
 from .hits import Operand, Origin
 from .op_table import OpInfo, Role, positioned, tensors_in
 from .scope import Scope
-from .sites import forward_of
 from .stacks import Author, Place, Stack
 from .threads import ThreadState
 from .trails import Site
@@ -118,7 +117,7 @@ class Operation:
     def _forward(self) -> tuple[Site, str] | None:
         if self.node is None or self.live_site.in_checkpoint:
             return None
-        return forward_of(self.node, self.runtime.threads.forward_sites(self.state))
+        return self.runtime.threads.forward_of(self.node, self.state)
 
     @property
     def forward_op(self) -> str | None:

@@ -28,7 +28,7 @@ class Sampling:
 
     def may_want(self, stack: Stack) -> bool:
         """False lets a forward operation go without `offer`, while all are detailed anyway."""
-        for observer in self._engine.plan.first_pass_observers:  # noqa: SIM110 (a generator costs more than the test)
+        for observer in self._engine.plan.first_pass_observers:
             if not stack.was_sighted or observer.is_mid_statement:
                 return True
         return False

@@ -52,7 +52,7 @@ class Scanning:
             with without_torch_function():
                 if site is None:
                     frame, (held, sites) = sys._getframe(1).f_back, state.held_frame
-                    site = frame is held and frame and sites.get(frame.f_lasti) or _locate(operation, frame)
+                    site = (frame is held and frame and sites.get(frame.f_lasti)) or _locate(operation, frame)
                 operation.live_site = site
                 scope = scanner.scope or plan.scope
                 if scope.is_everywhere or is_in_scope(operation, scope):

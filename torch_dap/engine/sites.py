@@ -2,8 +2,9 @@
 
 import functools
 import os
+import re
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from types import CodeType, FrameType
 from typing import Any
@@ -19,8 +20,6 @@ from .trails import Site
 _MAX_STACKS = 20_000
 #: A graph with more nodes than this loses the forward lines of its oldest.
 _REMEMBERED_NODES = 1 << 16
-#: The classes of nodes that stand for one of torch's operations, and so need no closer look.
-_ordinary_nodes: set[type] = set()
 _IN_NO_MODULE: tuple[str | None, bool] = (None, False)
 
 
@@ -135,20 +134,21 @@ class ForwardSites:
         return (site, self._ops[slot]) if site is not None and self._numbers[slot] == number else None
 
 
-def forward_of(node: Any, threads: Sequence[ForwardSites]) -> tuple[Site, str] | None:
+@functools.lru_cache(maxsize=1024)
+def is_ordinary(kind: type) -> bool:
+    """Whether a class of nodes stands for one of torch's operations, so that its number alone finds its forward."""
+    return kind.__module__ == "builtins" and re.fullmatch(r"\w+Backward\d+", kind.__name__) is not None
+
+
+def forward_of(node: Any, threads: Iterable[ForwardSites]) -> tuple[Site, str] | None:
     """The site and name of the operation that made the node. `threads` has the likeliest first."""
-    if type(node) in _ordinary_nodes and len(threads) == 1:
-        return threads[0].get(internals.sequence_number_of(node))
     number, name = internals.sequence_number_of(node), node.name()
     # An in-place operation on a view is wrapped in a node that is made after the operation has returned.
-    is_wrapper, forward = name.endswith("CopySlices"), internals.python_forward_of(node)
-    if name == type(node).__name__ and type(node).__module__ == "builtins" and not is_wrapper:
-        _ordinary_nodes.add(type(node))
-    numbers = (number - 1, number - 2, number) if is_wrapper else (number,)
+    numbers = (number - 1, number - 2, number) if name.endswith("CopySlices") else (number,)
     found = [made for ring in threads for each in numbers if (made := ring.get(each))]
     if not found:
         return None
-    if forward is not None:
+    if (forward := internals.python_forward_of(node)) is not None:
         return _call_of_function(found[0][0], forward), name.removesuffix("Backward")
     # Each thread numbers its own nodes, so several may have this number.
     squeezed = name.lower().removeprefix("native")

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ..tensors import torch_internals as internals
-from .sites import ForwardSites
+from .sites import ForwardSites, forward_of, is_ordinary
 from .trails import Site, Trail
 from .triggers import Trigger, serials
 
@@ -101,11 +101,14 @@ class Threads:
             self._local.tenancy = _Tenancy(state, self._end)
         return self._local.tenancy.state  # type: ignore[no-any-return]
 
-    def forward_sites(self, first: ThreadState) -> list[ForwardSites]:
-        if first.forward_sites and len(self.states) == 1 and not self._orphaned_sites and first.ident in self.states:
-            return [first.forward_sites]
+    def forward_of(self, node: object, first: ThreadState) -> tuple[Site, str] | None:
+        """The site and name of the operation that made a node, most likely in the thread `first`."""
+        ring = first.forward_sites if len(self.states) == 1 and not self._orphaned_sites else None
+        if ring and is_ordinary(type(node)) and (found := ring.get(internals.sequence_number_of(node))):
+            return found
         states = [first, *(state for state in list(self.states.values()) if state is not first)]
-        return [*(state.forward_sites for state in states if state.forward_sites), *reversed(self._orphaned_sites)]
+        rings = [*(state.forward_sites for state in states if state.forward_sites), *reversed(self._orphaned_sites)]
+        return forward_of(node, rings)
 
     def in_sync(self, ident: int) -> bool:
         state = self.states.get(ident)

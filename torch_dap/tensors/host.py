@@ -29,7 +29,7 @@ QUIET.run(np.seterr, all="ignore")
 
 # With more threads than this, torch's parallel passes over a large tensor are the faster.
 _FEW_THREADS = 2
-_DTYPES = {torch.float32: np.dtype("f4"), torch.float64: np.dtype("f8")}
+_DTYPES: dict[torch.dtype, Any] = {torch.float32: np.dtype("f4"), torch.float64: np.dtype("f8")}
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 # `Tensor.numpy` would forbid the program to resize the storage ever after.
 _memory_at = (ctypes.c_char * (sys.maxsize // 2)).from_address

@@ -121,7 +121,9 @@ def _weighed_as_matrix(elements: Any, rows: Any, columns: Any) -> float:
     height, fingerprint = BLOCK // columns.shape[1], 0.0
     for start in range(0, len(matrix), height):
         for part in (0, 1):
-            fingerprint += float(rows[part, start : start + height].dot(matrix[start : start + height]).dot(columns[part]))
+            fingerprint += float(
+                rows[part, start : start + height].dot(matrix[start : start + height]).dot(columns[part])
+            )
     return fingerprint
 
 

@@ -6,7 +6,6 @@ which defines what the numbers mean.
 
 import math
 import threading
-from array import array
 from collections.abc import Iterator
 from typing import Any
 
@@ -37,12 +36,7 @@ _PLAIN = (*_WIDE, torch.float32, torch.float16, torch.bfloat16, torch.int16, tor
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 # Below this share of the mean square, a variance taken from sums has lost too many digits.
 _CANCELLATION = {torch.float32: 0.02, torch.float64: 1e-8}
-_SMALLEST_NORMAL = torch.finfo(torch.float32).tiny
-# Two float32 norms of the same values are nearly always this close.
-_AGREEMENT = 1e-6
 _MOST_REPEATED = 1 << 24
-# A reordering view of more elements than this gets no fingerprint: whatever reads it next will show the order.
-_LARGE_VIEW = 1 << 15
 
 _scratch = threading.local()
 
@@ -55,7 +49,11 @@ def measure(tensor: Tensor) -> Measures | None:
         measures = _of_number(elements.item()) if count == 1 else _of_tally(host_tally.tally(elements), tensor, count)
         if measures is not None:
             return measures
-    elif host and (tally := host_tally.tally_of_permuted(tensor)) and (measures := _of_tally(tally, tensor, tensor.numel())):
+    elif (
+        host
+        and (tally := host_tally.tally_of_permuted(tensor))
+        and (measures := _of_tally(tally, tensor, tensor.numel()))
+    ):
         return measures
     with with_lazy_values():
         values = values_of(tensor)
@@ -69,56 +67,23 @@ def measure(tensor: Tensor) -> Measures | None:
         return measures or _measure_any(values, Statistics(values))
 
 
-def derived(known: Measures, tensor: Tensor, is_reordered: bool, is_view: bool) -> Measures | None:
-    """The measures of a tensor that holds the same elements as a measured one."""
-    if not is_reordered and (is_view or known.fingerprint == known.fingerprint):
-        return known
-    if is_view and not tensor.is_nested and tensor.numel() > _LARGE_VIEW:
-        return Measures(*known[:-1], math.nan)
-    is_finite = not (known.nan_count or known.posinf_count or known.neginf_count) and known.norm < LARGEST
-    if not is_finite or tensor.numel() <= _SMALL or tensor.layout is not torch.strided:
-        return measure(tensor)
+def fingerprint(tensor: Tensor) -> float | None:
+    """Of finite values of a moderate size, in one pass. None where `measure` is needed, or as cheap."""
+    if tensor.numel() <= _SMALL or tensor.layout is not torch.strided:
+        return None
     if (elements := host and host.elements_of(tensor)) is not None:
-        return Measures(*known[:-1], host_tally.fingerprint(elements))
+        return host_tally.fingerprint(elements)
     with with_lazy_values():
         values = values_of(tensor)
         if values is None or values.dtype not in _PLAIN:
-            return measure(tensor)
+            return None
         chunks = _chunks(values, _working_type(values, values.numel()))
-        return Measures(*known[:-1], sum(sum_and_fingerprint(chunk, offset)[1] for offset, chunk in chunks))
+        return sum(sum_and_fingerprint(chunk, offset)[1] for offset, chunk in chunks)
 
 
-def scaled(known: Measures, tensor: Tensor, number: float, divides: bool) -> Measures | None:
-    """The measures of a measured float32 tensor times or over a positive number, if one pass bears them out.
-
-    Rounding keeps the order of the elements, so the bounds are exact.
-    """
-    elements = host.elements_of(tensor) if host and tensor.dtype is torch.float32 else None
-    if elements is None or any(known[:3]) or not SMALLEST < number < LARGEST:
-        return None
-    number = _in_float32(number)[0]
-    factor = 1 / number if divides else number
-    if not (_SMALLEST_NORMAL < known.absmin * factor and SMALLEST < known.norm * factor < LARGEST):
-        return None
-    norm = host_tally.norm(elements)
-    if not abs(norm - known.norm * factor) < _AGREEMENT * norm:
-        return None
-    low, high, absmin, mean, spread, rms, _, zeros, fingerprint = known[3:]
-    if divides:
-        bounds = _in_float32(low / number, high / number, absmin / number)
-    else:
-        bounds = _in_float32(low * number, high * number, absmin * number)
-    return Measures(0, 0, 0, *bounds, mean * factor, spread * factor, rms * factor, norm, zeros, fingerprint * factor)
-
-
-def _in_float32(*numbers: float) -> list[float]:
-    return array("f", numbers).tolist()
-
-
-def is_unchanged(known: Measures, tensor: Tensor) -> bool:
-    """Whether one pass, where that is cheap, finds the very fingerprint that the tensor had."""
+def norm_on_host(tensor: Tensor) -> float | None:
     elements = host and host.elements_of(tensor)
-    return elements is not None and len(elements) > _SMALL and host_tally.fingerprint(elements) == known.fingerprint
+    return None if elements is None else host_tally.norm(elements)
 
 
 def values_of(tensor: Tensor) -> Tensor | None:

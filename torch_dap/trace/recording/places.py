@@ -23,10 +23,18 @@ class Places:
         self._of_parameters: dict[tuple[object, ...], int] = {}
 
     def of_operation(self, operation: "Operation") -> tuple[int, str | None]:
-        """Its site, and its thread's name. These, its phase and its rank are slow to ask for, and follow from the key."""
-        state, live = operation.state, operation.live_site
-        forward = None if operation.node is None else operation.site
-        key = (operation.name, live, forward, state.in_optimizer, self._scope(), state.serial, state.ident)
+        """Its site, and its thread's name. Both are slow to work out, and follow from the key."""
+        state, node = operation.state, operation.node
+        forward = None if node is None else (operation.runtime.threads.forward_of(node, state),)
+        key = (
+            operation.name,
+            operation.live_site,
+            forward,
+            state.in_optimizer,
+            self._scope(),
+            state.serial,
+            state.ident,
+        )
         found = self._of_operations.get(key)
         if found is None:
             if len(self._of_operations) >= _MOST_REMEMBERED:

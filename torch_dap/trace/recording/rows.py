@@ -1,6 +1,5 @@
 """The rows that describe tensors: which need a new one, and which need measuring for it."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +8,8 @@ from torch.nn import Parameter
 
 from ...engine.operation import Operation
 from ..schema import PARAMETER, Measures
-from .measure import derived, is_unchanged, measure, scaled
+from .derivations import derived, is_unchanged, padded, scaled
+from .measure import measure
 from .storages import Known, Location, Storages
 from .writer import PartWriter
 
@@ -22,7 +22,10 @@ _COPIES = {
     **dict.fromkeys(("clone", "contiguous"), False),
     **dict.fromkeys(("t", "transpose", "permute"), True),
 }
+# And of these, those elements among zeros, or times or over the second input.
+_PADDINGS = ("select_backward", "slice_backward")
 _SCALINGS = ("mul", "div")
+_FOLLOWERS = frozenset((*_COPIES, *_PADDINGS, *_SCALINGS))
 # These read a little of what may be a whole data set, so a large input is not measured for their sake.
 _PICKERS = frozenset({"index", "index_select", "embedding", "embedding_bag", "gather", "take"})
 _LARGE = 1 << 16
@@ -54,12 +57,11 @@ class TensorRows:
         """`first` is the first input. Returns FINITE, UNREAD or SPOILED."""
         info, event, epoch = operation.info, self._writer.next_event, self._storages.epoch
         memory, view = location
-        same = first.measures if info.name in _COPIES and first and first.epoch == epoch else None
-        # `view(dtype)` keeps the bits and changes the values.
-        if same and operation.args[0].dtype is tensor.dtype:
-            measures = derived(same, tensor, _COPIES[info.name] and tensor.ndim > 1, info.is_view)
-        elif info.name not in _SCALINGS or not (measures := _as_scaled(operation, tensor, first)):
-            measures = self.measure(tensor) if info.fills_outputs or operation.may_read(tensor) else None
+        measures = None
+        if info.name in _FOLLOWERS and first and first.measures:
+            measures = _following(operation, tensor, first.measures, is_fresh=first.epoch == epoch)
+        if measures is None and (info.fills_outputs or operation.may_read(tensor)):
+            measures = self.measure(tensor)
         if info.communicates and operation.is_collective:
             memory.is_shared = is_written = True
         known = Known(event, slot, operation.step, event, measures, epoch)
@@ -113,18 +115,18 @@ class TensorRows:
         memory, view = location
         known, epoch = memory.views.get(view), self._storages.epoch
         producer = memory.writer if known is None else known.producer
-        if known is not None and known.epoch == epoch and not memory.is_shared:
+        old = known.measures if known and not memory.is_shared else None
+        if known and not memory.is_shared and known.epoch == epoch:
             measures = known.measures
-        elif can_measure and known and known.measures and not memory.is_shared and is_unchanged(known.measures, tensor):
-            measures = known.measures
+        elif old and can_measure and is_unchanged(old, tensor):
+            measures = old
         elif can_measure:
             measures = self.measure(tensor)
             if known is not None and known.measures and measures and _has_changed(known.measures, measures):
                 known = producer = None  # Something that we did not see has written it.
         else:
             # What was measured before an operation overwrote it is still true, if nothing can have been missed.
-            trusted = known is not None and not memory.is_shared and self._sees_everything()
-            measures, epoch = known.measures if known and trusted else None, -1
+            measures, epoch = old if self._sees_everything() else None, -1
         if known is not None and known.step == step and (known.measures or not measures):
             known.epoch = epoch
             return known
@@ -140,6 +142,22 @@ class TensorRows:
         return self._names.pop(id(parameter), None)
 
 
+def _following(operation: Operation, output: Tensor, known: Measures, is_fresh: bool) -> Measures | None:
+    """An output's measures, if they follow from the first input's. `is_fresh` says that nothing can have changed it."""
+    name, args = operation.name, operation.args
+    # `view(dtype)` keeps the bits and changes the values.
+    if not isinstance(args[0], Tensor) or args[0].dtype is not output.dtype:
+        return None
+    if name in _SCALINGS:
+        is_by_number = len(args) == 2 and type(args[1]) is float and not operation.kwargs
+        return scaled(known, output, args[1], divides=name == "div") if is_by_number else None
+    if not is_fresh:
+        return None
+    if name in _PADDINGS:
+        return padded(known, args[0].numel(), output)
+    return derived(known, output, _COPIES[name] and output.ndim > 1, operation.info.is_view)
+
+
 def _can_measure(operation: Operation, given: Tensor) -> bool:
     """Whether an input, now that the operation has run, can be read at a fair price and is what went in."""
     info, result = operation.info, operation.result
@@ -151,16 +169,6 @@ def _can_measure(operation: Operation, given: Tensor) -> bool:
         return False
     picks = info.is_view or info.name in _PICKERS
     return not picks or given.numel() <= max(_LARGE, 4 * sum(output.numel() for output in outputs))
-
-
-def _as_scaled(operation: Operation, output: Tensor, first: Known | None) -> Measures | None:
-    """Optimizers multiply and divide whole tensors by numbers, in a third of their passes."""
-    args = operation.args
-    if first is None or first.measures is None or operation.kwargs or len(args) != 2 or type(args[1]) is not float:
-        return None
-    if args[0].dtype is not output.dtype or math.isnan(first.measures.fingerprint):
-        return None
-    return scaled(first.measures, output, args[1], divides=operation.name == "div")
 
 
 def _has_changed(old: Measures, new: Measures) -> bool:

@@ -55,7 +55,7 @@ class Scribe:
         event, epoch = writer.next_event, storages.epoch
         inputs: list[Known] = []
         references, target = "", None
-        for value in _arguments(operation) if info.takes_lists or operation.kwargs else operation.args:
+        for value in operation.args if info.takes_tensors_directly else _arguments(operation):
             if isinstance(value, Tensor):
                 memory, view = location = storages.find(value)
                 known = memory.views.get(view)

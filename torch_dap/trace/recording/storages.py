@@ -11,7 +11,7 @@ from ..schema import Measures
 Key = tuple[int, int]
 """A row of `tensors`: its event and slot."""
 
-View = tuple[int, tuple[int | None, ...], tuple[int, ...], torch.dtype]
+View = tuple[object, tuple[int | None, ...], tuple[int, ...], torch.dtype]
 """What tells a tensor from the others of its storage: its offset, shape, strides and dtype."""
 
 # A data set is cut into ever new slices, and is never written.

@@ -96,7 +96,7 @@ class PartWriter:
 
     def tensor(self, slot: int, layout: int, flags: int, producer: int | None, measures: Measures | None) -> None:
         """Add a tensor to the next event."""
-        self._tensors += (self.next_event, slot, layout, flags, producer or _NULL) + (measures or _NO_MEASURES)  # noqa: RUF005
+        self._tensors += (self.next_event, slot, layout, flags, producer or _NULL) + (measures or _NO_MEASURES)
 
     def event(
         self,
@@ -183,7 +183,7 @@ class PartWriter:
         return self._events[columns.index(name) :: len(columns)]
 
     def _extents(self) -> Iterator[tuple[int, int, int, int]]:
-        """Of each run of waiting events in one step: the step, its first and last event, and how many are operations."""
+        """For each run of waiting events in one step: that step, the first and last, and the count of operations."""
         ids, durations, start = self._column("id"), self._column("duration"), 0
         for step, run in itertools.groupby(self._column("step")):
             end = start + len(list(run))

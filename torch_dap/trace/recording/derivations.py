@@ -1,0 +1,69 @@
+"""Measures that follow from those of another tensor, and so take one pass or none."""
+
+import math
+from array import array
+
+import torch
+from torch import Tensor
+
+from ..schema import Measures
+from .measure import fingerprint, measure, norm_on_host
+from .tally import LARGEST, SMALLEST
+
+# A reordering view of more elements than this gets no fingerprint: whatever reads it next will show the order.
+_LARGE_VIEW = 1 << 15
+_SMALLEST_NORMAL = torch.finfo(torch.float32).tiny
+# Two float32 norms of the same values are nearly always this close.
+_AGREEMENT = 1e-6
+
+
+def derived(known: Measures, tensor: Tensor, is_reordered: bool, is_view: bool) -> Measures | None:
+    """The measures of a tensor that holds the same elements as a measured one."""
+    if not is_reordered and (is_view or known.fingerprint == known.fingerprint):
+        return known
+    if is_view and not tensor.is_nested and tensor.numel() > _LARGE_VIEW:
+        return Measures(*known[:-1], math.nan)
+    found = fingerprint(tensor) if _is_moderate(known) else None
+    return measure(tensor) if found is None else Measures(*known[:-1], found)
+
+
+def padded(known: Measures, count: int, tensor: Tensor) -> Measures | None:
+    """Of a tensor that holds `count` measured elements among zeros. None where it must be measured."""
+    total = tensor.numel()
+    found = fingerprint(tensor) if 1 < count < total and _is_moderate(known) else None
+    if found is None:
+        return None
+    share = count / total
+    deviations = known.std**2 * (count - 1) + known.mean**2 * count * (1 - share)
+    bounds = (min(known.min, 0.0), max(known.max, 0.0), known.absmin)
+    sizes = (known.mean * share, math.sqrt(deviations / (total - 1)), known.norm / math.sqrt(total), known.norm)
+    return Measures(0, 0, 0, *bounds, *sizes, (round(known.zeros * count) + total - count) / total, found)
+
+
+def scaled(known: Measures, tensor: Tensor, number: float, divides: bool) -> Measures | None:
+    """Of a measured float32 tensor times or over a positive number. None unless one pass bears them out.
+
+    Rounding keeps the order of the elements, so the bounds are exact.
+    """
+    if tensor.dtype is not torch.float32 or not (SMALLEST < number < LARGEST and _is_moderate(known)):
+        return None
+    low, high, absmin, mean, spread, rms, old_norm, zeros, old_fingerprint = known[3:]
+    number = array("f", [number])[0]
+    factor = 1 / number if divides else number
+    if not (absmin * factor > _SMALLEST_NORMAL and SMALLEST < old_norm * factor < LARGEST):
+        return None
+    norm = None if math.isnan(old_fingerprint) else norm_on_host(tensor)
+    if norm is None or not abs(norm - old_norm * factor) < _AGREEMENT * norm:
+        return None
+    bounds = array("f", [bound / number if divides else bound * number for bound in (low, high, absmin)])
+    sizes = (mean * factor, spread * factor, rms * factor, norm)
+    return Measures._make((0, 0, 0, *bounds, *sizes, zeros, old_fingerprint * factor))
+
+
+def is_unchanged(known: Measures, tensor: Tensor) -> bool:
+    """Whether one pass finds the very fingerprint that the tensor had."""
+    return _is_moderate(known) and tensor.is_contiguous() and fingerprint(tensor) == known.fingerprint
+
+
+def _is_moderate(known: Measures) -> bool:
+    return not (known.nan_count or known.posinf_count or known.neginf_count) and known.norm < LARGEST
