@@ -135,7 +135,7 @@ class ForwardSites:
 
 
 @functools.lru_cache(maxsize=1024)
-def is_ordinary(kind: type) -> bool:
+def is_ordinary(kind: Any) -> bool:
     """Whether a class of nodes stands for one of torch's operations, so that its number alone finds its forward."""
     return kind.__module__ == "builtins" and re.fullmatch(r"\w+Backward\d+", kind.__name__) is not None
 

@@ -101,10 +101,10 @@ class Threads:
             self._local.tenancy = _Tenancy(state, self._end)
         return self._local.tenancy.state  # type: ignore[no-any-return]
 
-    def forward_of(self, node: object, first: ThreadState) -> tuple[Site, str] | None:
+    def forward_of(self, node: Any, first: ThreadState) -> tuple[Site, str] | None:
         """The site and name of the operation that made a node, most likely in the thread `first`."""
         ring = first.forward_sites if len(self.states) == 1 and not self._orphaned_sites else None
-        if ring and is_ordinary(type(node)) and (found := ring.get(internals.sequence_number_of(node))):
+        if ring and is_ordinary(node.__class__) and (found := ring.get(internals.sequence_number_of(node))):
             return found
         states = [first, *(state for state in list(self.states.values()) if state is not first)]
         rings = [*(state.forward_sites for state in states if state.forward_sites), *reversed(self._orphaned_sites)]

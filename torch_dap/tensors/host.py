@@ -32,7 +32,7 @@ _FEW_THREADS = 2
 _DTYPES: dict[torch.dtype, Any] = {torch.float32: np.dtype("f4"), torch.float64: np.dtype("f8")}
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 # `Tensor.numpy` would forbid the program to resize the storage ever after.
-_memory_at = (ctypes.c_char * (sys.maxsize // 2)).from_address
+_memory_at: Any = (ctypes.c_char * (sys.maxsize // 2)).from_address
 _scratch = threading.local()
 
 

@@ -12,6 +12,8 @@ from .tally import LARGEST, SMALLEST
 
 # A reordering view of more elements than this gets no fingerprint: whatever reads it next will show the order.
 _LARGE_VIEW = 1 << 15
+# Measuring so few elements costs no more than one pass does.
+_FEW = 1 << 12
 _SMALLEST_NORMAL = torch.finfo(torch.float32).tiny
 # Two float32 norms of the same values are nearly always this close.
 _AGREEMENT = 1e-6
@@ -45,12 +47,12 @@ def scaled(known: Measures, tensor: Tensor, number: float, divides: bool) -> Mea
 
     Rounding keeps the order of the elements, so the bounds are exact.
     """
-    if tensor.dtype is not torch.float32 or not (SMALLEST < number < LARGEST and _is_moderate(known)):
+    if tensor.numel() <= _FEW or tensor.dtype is not torch.float32 or not SMALLEST < number < LARGEST:
         return None
     low, high, absmin, mean, spread, rms, old_norm, zeros, old_fingerprint = known[3:]
     number = array("f", [number])[0]
     factor = 1 / number if divides else number
-    if not (absmin * factor > _SMALLEST_NORMAL and SMALLEST < old_norm * factor < LARGEST):
+    if not (_is_moderate(known) and absmin * factor > _SMALLEST_NORMAL and SMALLEST < old_norm * factor < LARGEST):
         return None
     norm = None if math.isnan(old_fingerprint) else norm_on_host(tensor)
     if norm is None or not abs(norm - old_norm * factor) < _AGREEMENT * norm:
