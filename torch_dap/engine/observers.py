@@ -1,6 +1,6 @@
 """The way to see everything that the engine sees, without stopping anything."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from .hits import Hit
@@ -30,6 +30,10 @@ class Observer:
     #: True spares the engine its own scan of results. `operation` may then come before `new_nan` and `new_inf` are
     #: known, and outside `with_lazy_values`.
     scans = False
+    #: One that scans may offer this for operations with one tensor as their output. It gets the thread's state, the
+    #: `OpInfo`, arguments, keyword arguments, result, station, start and duration. True stands for `operation`
+    #: returning True; after False that is called.
+    express: Callable[..., bool] | None = None
 
     #: Replaces the engine's scope.
     scope: "Scope | None" = None

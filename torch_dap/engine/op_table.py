@@ -70,23 +70,12 @@ class OpInfo:
 
         # For the hot path.
         self.is_view = role is Role.VIEW
-        self.writes_any = bool(self.writes)
         self.looks_at_operands = role not in (Role.VIEW, Role.ALLOCATE)
         self.always_follows = role in (Role.ALLOCATE, Role.ADMIT) or self.communicates
         self.scans = role is Role.ARITHMETIC or name in policy.MAY_ACCUMULATE or self.is_cast
         self.takes_literals = role is Role.MOVE and not self.scans
         self.returns_all_it_writes = len(written) <= 1 and not (self.updates_statistics or self.is_paired)
-        returns = schema.returns if schema else []
-        returns_its_target = len(returns) == 1 and (not written or returns[0].alias_info is not None)
-        #: Its result is its only output, if that is a tensor.
-        self.has_one_output = returns_its_target and self.returns_all_it_writes
-        kinds = [(str(argument.type), argument.kwarg_only) for argument in arguments]
-        #: No tensor comes in a list, or by keyword.
-        self.takes_tensors_directly = bool(schema) and all(
-            kind in ("Tensor", "Optional[Tensor]") and not is_keyword
-            for kind, is_keyword in kinds
-            if "Tensor" in kind or "Any" in kind
-        )
+        self.is_simple = self.returns_all_it_writes and not self.communicates and _has_simple_schema(schema)
         self.fills_outputs = role is Role.ARITHMETIC and not (
             self.writes_some or name.startswith("resize") or name == "set"
         )
@@ -131,6 +120,14 @@ def positioned(value: Any) -> list[tuple[int | None, Tensor]]:
 def _call_within(context: Callable[[], Any], call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     with context():
         return call(*args, **kwargs)
+
+
+def _has_simple_schema(schema: Any) -> bool:
+    """It takes no tensor in a list or by keyword, and returns one thing, which is whatever it writes."""
+    if schema is None or len(schema.returns) != 1 or (schema.is_mutable and schema.returns[0].alias_info is None):
+        return False
+    holders = (each for each in schema.arguments if "Tensor" in str(each.type) or "Any" in str(each.type))
+    return all(str(each.type) in ("Tensor", "Optional[Tensor]") and not each.kwarg_only for each in holders)
 
 
 def _role(function: Any, library: str, name: str, schema: Any) -> Role:

@@ -2,8 +2,6 @@
 
 import sys
 from dataclasses import dataclass
-from threading import get_ident
-from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -16,7 +14,7 @@ from .facts import SubjectFacts, operand_of, overwritten_operand
 from .hits import Operand, Origin
 from .op_table import OpInfo, Role, positioned, tensors_in
 from .scope import Scope
-from .stacks import Author, Place, Stack
+from .stacks import Place, Stack
 from .threads import ThreadState
 from .trails import Site
 
@@ -103,15 +101,7 @@ class Operation:
 
     @once
     def live_site(self) -> Site:
-        return self.site_at(sys._getframe(1))
-
-    def site_at(self, frame: FrameType | None) -> Site:
-        """The live site, from the frame that called the operation or any of ours."""
-        site = self.runtime.sites.here(frame)
-        waiting = self.state.backward_frame
-        if waiting and get_ident() != self.state.ident and all(p.author is Author.TORCH for p in site.stack.places):
-            return self.runtime.sites.here(waiting)
-        return site
+        return self.runtime.live_site(self.state, sys._getframe(1))
 
     @once
     def _forward(self) -> tuple[Site, str] | None:

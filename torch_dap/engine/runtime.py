@@ -2,8 +2,10 @@
 
 import sys
 from collections.abc import Sequence
+from threading import get_ident
 from time import perf_counter
 from traceback import walk_tb
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -37,7 +39,7 @@ from .scanning import Scanning
 from .scope import Scope
 from .shields import Faults, Shield
 from .sites import ForwardSites, Sites
-from .stacks import Stack, place_of, without_our_frames
+from .stacks import Author, Stack, place_of, without_our_frames
 from .targets import Targets
 from .threads import Threads, ThreadState
 from .trails import Site
@@ -97,6 +99,13 @@ class Runtime:
 
     def stack_here(self) -> Stack:
         return self.sites.here(sys._getframe(1)).stack
+
+    def live_site(self, state: ThreadState, frame: FrameType | None) -> Site:
+        """From the frame that called an operation, or any of ours. Autograd's threads go by the one that waits."""
+        site, waiting = self.sites.here(frame), state.backward_frame
+        if waiting and get_ident() != state.ident and all(p.author is Author.TORCH for p in site.stack.places):
+            return self.sites.here(waiting)
+        return site
 
     # Switching on and off
 

@@ -10,10 +10,13 @@ from time import perf_counter
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from ..tensors.torch_internals import without_torch_function
+from torch import Tensor
+
+from ..tensors.torch_internals import current_node, without_torch_function
 from .op_table import OpInfo
 from .operation import Operation
 from .operation_hits import is_in_scope
+from .scope import Scope
 from .threads import NO_FRAME, ThreadState
 from .trails import Site
 
@@ -36,54 +39,67 @@ class Scanning:
         scanner = plan.scanner
         if scanner is None:  # Another thread has just changed the plan.
             return runtime.run_in_detail(state, info, args, kwargs, needs_following=False)
-        operation = Operation(runtime, state, info, args, kwargs)
-        operation.started = started = perf_counter()
+        started = perf_counter()
         try:
-            operation.result = result = info.call(*args, **kwargs)
+            result = info.call(*args, **kwargs)
         except Exception as error:
             runtime.operation_raised(state, info, args, kwargs, error)
             raise
-        operation.seconds = perf_counter() - started
+        seconds = perf_counter() - started
 
         # A whole shield is not needed, and would cost as much as measuring a small tensor.
-        thread, is_finite, is_wanted = get_ident(), False, True
+        thread, scope, express = get_ident(), scanner.scope or plan.scope, scanner.express
+        operation, is_finite = None, False
         self._muted[thread] = 1
         try:
             with without_torch_function():
                 if site is None:
                     frame, (held, sites) = sys._getframe(1).f_back, state.held_frame
-                    site = (frame is held and frame and sites.get(frame.f_lasti)) or _locate(operation, frame)
-                operation.live_site = site
-                scope = scanner.scope or plan.scope
-                if scope.is_everywhere or is_in_scope(operation, scope):
-                    is_finite = bool(scanner.operation(operation))
-                is_wanted = operation.node is None and not site.in_optimizer and runtime.sampling.may_want(site.stack)
+                    site = (frame is held and frame and sites.get(frame.f_lasti)) or self._locate(state, frame)
+                node = current_node()
+                is_wanted = plan.each_operation or (
+                    node is None and not site.in_optimizer and runtime.sampling.may_want(site.stack)
+                )
+                if express and info.is_simple and scope.is_everywhere and isinstance(result, Tensor) and not is_wanted:
+                    station = self.station(state, info, site, node, scope)
+                    if express(state, info, args, kwargs, result, station, started, seconds):
+                        return result
+                operation = Operation(runtime, state, info, args, kwargs)
+                operation.result, operation.started, operation.seconds = result, started, seconds
+                operation.live_site, operation.is_observed = site, True
+                is_finite = is_in_scope(operation, scope) and bool(scanner.operation(operation))
+                if (is_finite or not info.scans) and not (is_wanted or info.is_higher_order):
+                    return result
         except Exception as error:
             self._engine.switch_off(scanner, error)
         finally:
             del self._muted[thread]
 
-        needs_scan = info.scans and not is_finite
-        if needs_scan or is_wanted or plan.each_operation or info.is_higher_order:
-            operation.is_observed = True
-            runtime.conclude(operation, needs_scan)
+        if operation is not None:
+            runtime.conclude(operation, needs_scan=info.scans and not is_finite)
+        elif info.scans:
+            runtime.follow(state, info, args, kwargs, result)
         return result
 
+    def station(self, state: ThreadState, info: OpInfo, site: Site, node: Any, scope: Scope) -> object:
+        """A key. Operations that share one have the same name, stacks, module, phase, thread and line to blame."""
+        forward = None if node is None else (self._runtime.threads.forward_of(node, state),)
+        return info, site, forward, state.in_optimizer, scope, state.serial, state.ident
 
-def _locate(operation: Operation, frame: FrameType | None) -> Site:
-    """Holds the frame if it runs backward or an optimizer: what lies beyond it then need not be walked again.
+    def _locate(self, state: ThreadState, frame: FrameType | None) -> Site:
+        """Holds the frame if it runs backward or an optimizer: what lies beyond it then need not be walked again.
 
-    Any other is let go, since holding a frame keeps its tensors alive after it has returned.
-    """
-    state, site = operation.state, operation.site_at(frame)
-    held, sites = state.held_frame
-    if frame is None or frame.f_code.co_flags & _RESUMABLE:
-        state.held_frame = NO_FRAME
-    elif frame is held:
-        sites[frame.f_lasti] = site
-    elif (state.backward_frame and frame.f_back is state.backward_frame) or (state.in_optimizer and site.in_optimizer):
-        if held is None or frame.f_back is not held:  # A helper of the held frame will return to it.
-            state.held_frame = (frame, {frame.f_lasti: site})
-    elif state.backward_frame is None:
-        state.held_frame = NO_FRAME
-    return site
+        Any other is let go, since holding a frame keeps its tensors alive after it has returned.
+        """
+        site, (held, sites) = self._runtime.live_site(state, frame), state.held_frame
+        runs_backward = state.backward_frame and frame and frame.f_back is state.backward_frame
+        if frame is None or frame.f_code.co_flags & _RESUMABLE:
+            state.held_frame = NO_FRAME
+        elif frame is held:
+            sites[frame.f_lasti] = site
+        elif runs_backward or (state.in_optimizer and site.in_optimizer):
+            if held is None or frame.f_back is not held:  # A helper of the held frame will return to it.
+                state.held_frame = (frame, {frame.f_lasti: site})
+        elif state.backward_frame is None:
+            state.held_frame = NO_FRAME
+        return site

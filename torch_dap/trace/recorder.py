@@ -24,6 +24,7 @@ from .recording.writer import PartWriter
 if TYPE_CHECKING:
     from ..engine.facts import ParameterFacts
     from ..engine.operation import Operation
+    from .recording.express import Express
     from .recording.scribe import Scribe
 
 # Tells child processes that the trace in a folder is their parent's: they add to it, and do not find it in the way.
@@ -47,6 +48,7 @@ class Recorder(Observer):
         self._process, self._lock = os.getpid(), threading.RLock()
         self._writer: PartWriter | None = None
         self._scribe: Scribe | None = None
+        self._express: Express | None = None
         self._is_over = False
         self._due, self._due_event = 0.0, 0
         _recorders.add(self)
@@ -64,16 +66,11 @@ class Recorder(Observer):
         return not self._is_over and step % self._options.every == 0
 
     def operation(self, operation: "Operation") -> bool:
-        """As `_write`, spelt out for the sake of speed."""
         with self._lock:
-            scribe, writer = self._scribe, self._writer
-            if scribe is None or writer is None or writer.next_event > self._due_event or operation.started > self._due:
-                return bool(self._write(lambda scribe: scribe.operation(operation)))
-            try:
-                return scribe.operation(operation)
-            except Exception as error:
-                self._fail(error)
-                return False
+            is_finite = self._write(lambda scribe: scribe.operation(operation))
+            if self._express is not None:
+                self._express.due, self.express = (self._due_event, self._due), self._express.take
+            return bool(is_finite)
 
     def birth(self, operation: "Operation") -> None:
         self._write(lambda scribe: scribe.birth(operation))
@@ -109,6 +106,8 @@ class Recorder(Observer):
     ) -> object:
         """The action's result, or None once recording is over."""
         with self._lock:
+            # It knows nothing of other events, so it is on offer only from one operation to the next.
+            self.express = None
             if self._is_over:
                 return None
             try:
@@ -117,26 +116,26 @@ class Recorder(Observer):
                 if commit or writer.next_event > self._due_event or time.perf_counter() > self._due:
                     writer.describe(rank=self._engine.rank)
                     self._commit(writer, completed)
+            except (OSError, sqlite3.Error, TraceError) as error:
+                self._end(_reason(error))
+                self._engine.notice(
+                    f"recording in {self._folder} has stopped, and your program goes on: {_reason(error)}"
+                )
             except Exception as error:
-                self._fail(error)
+                self._end(f"a fault in torch-dap: {error!r}")
+                raise
             return None if self._is_over else result
 
     def _commit(self, writer: PartWriter, completed: int | None = None) -> None:
         writer.commit(completed)
         self._due, self._due_event = time.perf_counter() + _LONGEST_SECONDS, writer.next_event + _MOST_PENDING - 2
 
-    def _fail(self, error: Exception) -> None:
-        """Ends the recording. A fault of our own goes on to the engine, which reports it."""
-        if not isinstance(error, OSError | sqlite3.Error | TraceError):
-            self._end(f"a fault in torch-dap: {error!r}")
-            raise error
-        self._end(_reason(error))
-        self._engine.notice(f"recording in {self._folder} has stopped, and your program goes on: {_reason(error)}")
-
     def _start(self, writer: PartWriter) -> "Scribe":
+        from .recording.express import Express
         from .recording.scribe import Scribe
 
         self._scribe = Scribe(self._engine, writer, self._options, lambda: self.scope or self._engine.scope)
+        self._express = Express(self._scribe, self._engine.clock, self._lock)
         return self._scribe
 
     def _open(self, part: str, is_worker: bool) -> PartWriter:
@@ -164,10 +163,10 @@ class Recorder(Observer):
     def after_fork(self) -> None:
         self._process, self._lock = os.getpid(), threading.RLock()
         _inherited.extend(filter(None, [self._writer]))
-        self._writer = self._scribe = None
+        self._writer = self._scribe = self._express = self.express = None
 
     def _end(self, ending: str) -> None:
-        self._is_over = True
+        self._is_over, self._express, self.express = True, None, None
         writer, self._writer, self._scribe = self._writer, None, None
         if writer is not None:
             writer.close(ending)

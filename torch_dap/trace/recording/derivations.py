@@ -2,13 +2,26 @@
 
 import math
 from array import array
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from ...engine.op_table import OpInfo
 from ..schema import Measures
 from .measure import fingerprint, measure, norm_on_host
 from .tally import LARGEST, SMALLEST
+
+# The output of these has the elements of the first input. True where they are in another order.
+_COPIES = {
+    **dict.fromkeys(("view", "unsafe_view", "reshape", "flatten", "squeeze", "unsqueeze", "detach", "alias"), False),
+    **dict.fromkeys(("clone", "contiguous"), False),
+    **dict.fromkeys(("t", "transpose", "permute"), True),
+}
+# And of these, those elements among zeros, or times or over the second input.
+_PADDINGS = ("select_backward", "slice_backward")
+_SCALINGS = ("mul", "div")
+FOLLOWERS = frozenset((*_COPIES, *_PADDINGS, *_SCALINGS))
 
 # A reordering view of more elements than this gets no fingerprint: whatever reads it next will show the order.
 _LARGE_VIEW = 1 << 15
@@ -17,6 +30,22 @@ _FEW = 1 << 12
 _SMALLEST_NORMAL = torch.finfo(torch.float32).tiny
 # Two float32 norms of the same values are nearly always this close.
 _AGREEMENT = 1e-6
+
+
+def following(info: OpInfo, args: Any, kwargs: Any, output: Tensor, known: Measures, is_fresh: bool) -> Measures | None:
+    """An output's measures, if they follow from the first input's. `is_fresh` says that nothing can have changed it."""
+    name = info.name
+    # `view(dtype)` keeps the bits and changes the values.
+    if not (args and isinstance(args[0], Tensor) and args[0].dtype is output.dtype):
+        return None
+    if name in _SCALINGS:
+        is_by_number = len(args) == 2 and type(args[1]) is float and not kwargs
+        return scaled(known, output, args[1], divides=name == "div") if is_by_number else None
+    if not is_fresh:
+        return None
+    if name in _PADDINGS:
+        return padded(known, args[0].numel(), output)
+    return derived(known, output, _COPIES[name] and output.ndim > 1, info.is_view)
 
 
 def derived(known: Measures, tensor: Tensor, is_reordered: bool, is_view: bool) -> Measures | None:

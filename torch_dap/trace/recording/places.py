@@ -19,27 +19,19 @@ _MOST_REMEMBERED = 100_000
 class Places:
     def __init__(self, writer: PartWriter, scope: Callable[[], Scope]) -> None:
         self._writer, self._scope = writer, scope
-        self._of_operations: dict[tuple[object, ...], tuple[int, str | None]] = {}
+        self.of_stations: dict[object, tuple[int, str | None]] = {}
         self._of_parameters: dict[tuple[object, ...], int] = {}
 
     def of_operation(self, operation: "Operation") -> tuple[int, str | None]:
-        """Its site, and its thread's name. Both are slow to work out, and follow from the key."""
-        state, node = operation.state, operation.node
-        forward = None if node is None else (operation.runtime.threads.forward_of(node, state),)
-        key = (
-            operation.name,
-            operation.live_site,
-            forward,
-            state.in_optimizer,
-            self._scope(),
-            state.serial,
-            state.ident,
+        """Its site, and its thread's name. Both are slow to work out, and follow from its station."""
+        key = operation.runtime.scanning.station(
+            operation.state, operation.info, operation.live_site, operation.node, self._scope()
         )
-        found = self._of_operations.get(key)
+        found = self.of_stations.get(key)
         if found is None:
-            if len(self._of_operations) >= _MOST_REMEMBERED:
-                self._of_operations.clear()
-            found = self._of_operations[key] = (self._add_operation(operation), operation.thread_name)
+            if len(self.of_stations) >= _MOST_REMEMBERED:
+                self.of_stations.clear()
+            found = self.of_stations[key] = (self._add_operation(operation), operation.thread_name)
         return found
 
     def of_parameters(self, kind: str, parameters: Sequence[Any]) -> list[int]:

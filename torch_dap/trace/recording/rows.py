@@ -6,9 +6,9 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Parameter
 
-from ...engine.operation import Operation
+from ...engine.operation import Operation, Output
 from ..schema import PARAMETER, Measures
-from .derivations import derived, is_unchanged, padded, scaled
+from .derivations import FOLLOWERS, derived, following, is_unchanged
 from .measure import measure
 from .storages import Known, Location, Storages
 from .writer import PartWriter
@@ -16,18 +16,8 @@ from .writer import PartWriter
 #: What is known of an output, the worst last.
 FINITE, UNREAD, SPOILED = range(3)
 
-# The output of these has the elements of the first input. True where they are in another order.
-_COPIES = {
-    **dict.fromkeys(("view", "unsafe_view", "reshape", "flatten", "squeeze", "unsqueeze", "detach", "alias"), False),
-    **dict.fromkeys(("clone", "contiguous"), False),
-    **dict.fromkeys(("t", "transpose", "permute"), True),
-}
-# And of these, those elements among zeros, or times or over the second input.
-_PADDINGS = ("select_backward", "slice_backward")
-_SCALINGS = ("mul", "div")
-_FOLLOWERS = frozenset((*_COPIES, *_PADDINGS, *_SCALINGS))
 # These read a little of what may be a whole data set, so a large input is not measured for their sake.
-_PICKERS = frozenset({"index", "index_select", "embedding", "embedding_bag", "gather", "take"})
+PICKERS = frozenset({"index", "index_select", "embedding", "embedding_bag", "gather", "take"})
 _LARGE = 1 << 16
 
 
@@ -39,30 +29,32 @@ class TensorRows:
     ) -> None:
         self._writer, self._storages = writer, storages
         self._sees_everything, self._notice = sees_everything, notice
-        self._layouts: dict[tuple[Any, ...], int] = {}
+        self.layouts: dict[tuple[Any, ...], int] = {}
         self._names: dict[int, str] = {}
 
     def step_ended(self) -> None:
         self._names.clear()
 
-    def of_input(self, operation: Operation, slot: int, tensor: Tensor, location: Location) -> Known:
-        memory, view = location
+    def of_input(self, operation: Operation, slot: int, tensor: Tensor) -> Known:
+        memory, view = location = self._storages.find(tensor)
+        known = memory.views.get(view)
+        if known and known.epoch == self._storages.epoch and known.step == operation.step and not memory.is_shared:
+            return known
         if type(tensor) is Parameter and view not in memory.names and operation.module is not None:
             memory.names[view] = self._name_of(tensor, operation)
-        return self._refer(tensor, location, operation.step, slot, _can_measure(operation, tensor))
+        return self.refer(tensor, location, operation.step, slot, _can_measure(operation, tensor))
 
-    def of_output(
-        self, operation: Operation, slot: int, tensor: Tensor, location: Location, is_written: bool, first: Known | None
-    ) -> int:
+    def of_output(self, operation: Operation, slot: int, output: Output, first: Known | None) -> int:
         """`first` is the first input. Returns FINITE, UNREAD or SPOILED."""
         info, event, epoch = operation.info, self._writer.next_event, self._storages.epoch
-        memory, view = location
+        tensor, is_written = output.tensor, output.is_written
+        memory, view = location = self._storages.find(tensor)
         measures = None
-        if info.name in _FOLLOWERS and first and first.measures:
-            measures = _following(operation, tensor, first.measures, is_fresh=first.epoch == epoch)
-        if measures is None and (info.fills_outputs or operation.may_read(tensor)):
+        if info.name in FOLLOWERS and first and first.measures:
+            measures = following(info, operation.args, operation.kwargs, tensor, first.measures, first.epoch == epoch)
+        if measures is None and operation.may_read(tensor):
             measures = self.measure(tensor)
-        if info.communicates and operation.is_collective:
+        if operation.is_collective:
             memory.is_shared = is_written = True
         known = Known(event, slot, operation.step, event, measures, epoch)
         if not info.is_view and (is_written or not memory.views):
@@ -70,12 +62,12 @@ class TensorRows:
         elif view not in memory.views:  # A view just like its base, as from `alias`, is not the producer of the base.
             memory.remember(view, known)
         self.add(slot, tensor, location, measures)
-        return UNREAD if measures is None else SPOILED if measures[0] or measures[1] or measures[2] else FINITE
+        return UNREAD if measures is None else SPOILED if any(measures[:3]) else FINITE
 
     def of_subject(self, tensor: Tensor, step: int, param: str | None) -> tuple[Known, Measures | None]:
         """For an event about a tensor that is there already: its earlier row, and its measures in full."""
         location = self._storages.find(tensor)
-        known = self._refer(tensor, location, step, -1, can_measure=True)
+        known = self.refer(tensor, location, step, -1, can_measure=True)
         if known.measures is None:
             measures = self.measure(tensor)
         else:
@@ -97,10 +89,10 @@ class TensorRows:
         if type(tensor) is Parameter:
             flags, param = PARAMETER, param or memory.names.get(view)
         key = (view[1], view[3], memory.device, param)
-        layout = self._layouts.get(key)
+        layout = self.layouts.get(key)
         if layout is None:
             dtype = str(tensor.dtype).removeprefix("torch.")
-            layout = self._layouts[key] = self._writer.layout(dtype, tuple(view[1]), str(memory.device), param)
+            layout = self.layouts[key] = self._writer.layout(dtype, tuple(view[1]), str(memory.device), param)
         self._writer.tensor(slot, layout, flags, producer, measures)
 
     def measure(self, tensor: Tensor) -> Measures | None:
@@ -110,7 +102,7 @@ class TensorRows:
             self._notice(f"some tensors are recorded without statistics: {str(error).partition(chr(10))[0]}", "measure")
             return None
 
-    def _refer(self, tensor: Tensor, location: Location, step: int, slot: int, can_measure: bool) -> Known:
+    def refer(self, tensor: Tensor, location: Location, step: int, slot: int, can_measure: bool) -> Known:
         """The row that describes a tensor as it is now. If this step has none, one is added."""
         memory, view = location
         known, epoch = memory.views.get(view), self._storages.epoch
@@ -142,32 +134,12 @@ class TensorRows:
         return self._names.pop(id(parameter), None)
 
 
-def _following(operation: Operation, output: Tensor, known: Measures, is_fresh: bool) -> Measures | None:
-    """An output's measures, if they follow from the first input's. `is_fresh` says that nothing can have changed it."""
-    name, args = operation.name, operation.args
-    # `view(dtype)` keeps the bits and changes the values.
-    if not isinstance(args[0], Tensor) or args[0].dtype is not output.dtype:
-        return None
-    if name in _SCALINGS:
-        is_by_number = len(args) == 2 and type(args[1]) is float and not operation.kwargs
-        return scaled(known, output, args[1], divides=name == "div") if is_by_number else None
-    if not is_fresh:
-        return None
-    if name in _PADDINGS:
-        return padded(known, args[0].numel(), output)
-    return derived(known, output, _COPIES[name] and output.ndim > 1, operation.info.is_view)
-
-
 def _can_measure(operation: Operation, given: Tensor) -> bool:
     """Whether an input, now that the operation has run, can be read at a fair price and is what went in."""
-    info, result = operation.info, operation.result
-    if info.has_one_output and isinstance(result, Tensor):
-        outputs, is_overwritten = [result], info.writes_any and given is result
-    else:
-        outputs, is_overwritten = [output.tensor for output in operation.outputs], operation.overwrote(given)
-    if is_overwritten or (info.is_view and outputs and not operation.may_read(outputs[0])):
+    info, outputs = operation.info, [output.tensor for output in operation.outputs]
+    if operation.overwrote(given) or (info.is_view and outputs and not operation.may_read(outputs[0])):
         return False
-    picks = info.is_view or info.name in _PICKERS
+    picks = info.is_view or info.name in PICKERS
     return not picks or given.numel() <= max(_LARGE, 4 * sum(output.numel() for output in outputs))
 
 

@@ -26,14 +26,14 @@ _BIRTHS_REMEMBERED = 4096
 
 class Scribe:
     def __init__(self, engine: Engine, writer: PartWriter, options: RecordOptions, scope: Callable[[], Scope]) -> None:
-        self._writer, self._scope = writer, scope
-        self._places = Places(writer, scope)
+        self.writer, self._scope = writer, scope
+        self.places = Places(writer, scope)
         self._keeper = Keeper(writer, options.values, engine.notice)
-        self._storages = Storages()
-        self._rows = TensorRows(writer, self._storages, self._sees_everything, engine.notice)
-        self._began = time.perf_counter()
+        self.storages = Storages()
+        self.rows = TensorRows(writer, self.storages, self._sees_everything, engine.notice)
+        self.began = time.perf_counter()
         self._records_every_step = options.every == 1
-        self._last_index: dict[str | None, int] = {}
+        self.last_index: dict[str | None, int] = {}
         #: The rows of the operands of each operation that made a non-finite value, by its step, index and thread.
         self._births: dict[tuple[int, int, str | None], tuple[int, str | None, dict[str, Key]]] = {}
         #: The rows of the last gradients or parameters, by `id`, until another operation runs.
@@ -43,38 +43,20 @@ class Scribe:
 
     def operation(self, operation: Operation) -> bool:
         """True when all its outputs were read and are finite."""
-        info, result, step, index = operation.info, operation.result, operation.step, operation.index
-        writer, storages = self._writer, self._storages
-        site, thread = self._places.of_operation(operation)
-        if index != self._last_index.get(thread, 0) + 1:
-            storages.epoch += 1
-        self._last_index[thread] = index
-        if self._parameters:
-            self._parameters.clear()
+        site, thread = self.places.of_operation(operation)
+        event, step = self.writer.next_event, operation.step
+        if operation.index != self.last_index.get(thread, 0) + 1:
+            self.storages.epoch += 1
+        self.last_index[thread] = operation.index
+        self._parameters.clear()
 
-        event, epoch = writer.next_event, storages.epoch
-        inputs: list[Known] = []
-        references, target = "", None
-        for value in operation.args if info.takes_tensors_directly else _arguments(operation):
-            if isinstance(value, Tensor):
-                memory, view = location = storages.find(value)
-                known = memory.views.get(view)
-                if known is None or known.epoch != epoch or known.step != step or memory.is_shared:
-                    known = self._rows.of_input(operation, -1 - len(inputs), value, location)
-                if value is result:
-                    target = location
-                inputs.append(known)
-                references += f",[{event - known.event},{known.slot}]"
-
+        inputs = [self.rows.of_input(operation, -1 - slot, each) for slot, each in enumerate(_arguments(operation))]
         first, state = inputs[0] if inputs else None, FINITE
-        if info.has_one_output and isinstance(result, Tensor):
-            state = self._rows.of_output(operation, 0, result, target or storages.find(result), info.writes_any, first)
-        elif info.writes_any or type(result) is not float:
-            for slot, each in enumerate(operation.outputs):
-                location = storages.find(each.tensor)
-                state = max(state, self._rows.of_output(operation, slot, each.tensor, location, each.is_written, first))
-        started, number = int((operation.started - self._began) * 1e6), index if operation.is_numbered else None
-        writer.event(step, site, started, f"[{references[1:]}]", number, int(operation.seconds * 1e9))
+        for slot, output in enumerate(operation.outputs):
+            state = max(state, self.rows.of_output(operation, slot, output, first))
+        started = int((operation.started - self.began) * 1e6)
+        number = operation.index if operation.is_numbered else None
+        self.writer.event(step, site, started, self._references(inputs), number, int(operation.seconds * 1e9))
         if state == SPOILED:
             self._note_birth(operation, event, inputs)
         if self._keeper.has_conditions:
@@ -88,48 +70,48 @@ class Scribe:
             return
         for subject in operation.subjects:
             if flags := NEW_NAN * subject.new_nan | NEW_INF * subject.new_inf:
-                self._writer.flag(found[0], subject.slot, flags)
+                self.writer.flag(found[0], subject.slot, flags)
                 self._keeper.offer("operation", subject, operation.step, (found[0], subject.slot))
 
     def parameters(self, kind: str, parameters: Sequence[ParameterFacts]) -> None:
         if not self._sees_everything():
-            self._storages.epoch += 1
-        for facts, site in zip(parameters, self._places.of_parameters(kind, parameters), strict=True):
-            event = self._writer.next_event
-            memory, view = self._storages.find(facts.parameter)
+            self.storages.epoch += 1
+        for facts, site in zip(parameters, self.places.of_parameters(kind, parameters), strict=True):
+            event = self.writer.next_event
+            memory, view = self.storages.find(facts.parameter)
             memory.names[view] = facts.param
-            known, measures = self._rows.of_subject(facts.t, facts.step, facts.param)
+            known, measures = self.rows.of_subject(facts.t, facts.step, facts.param)
             has_norm = kind == "grad_norm" and measures and not any(measures[:3])
             amount = measures.norm if measures and has_norm else getattr(facts, kind)
-            self._writer.event(facts.step, site, self._now(), self._references([known]), amount=amount)
+            self.writer.event(facts.step, site, self._now(), self._references([known]), amount=amount)
             self._parameters[id(facts.t)] = (event, 0)
             self._keeper.offer(kind, facts, facts.step, (event, 0))
 
     def step_ended(self) -> None:
         # Writes that no operation shows are then wrong for one step at most.
-        self._storages.epoch += 1
-        self._last_index.clear()
-        self._rows.step_ended()
+        self.storages.epoch += 1
+        self.last_index.clear()
+        self.rows.step_ended()
         self._parameters.clear()
 
     def harm(self, hit: Hit) -> None:
-        self._storages.epoch += 1
-        event, inputs = self._writer.next_event, []
+        self.storages.epoch += 1
+        event, inputs = self.writer.next_event, []
         if isinstance(hit.subject, Tensor):
-            inputs.append(self._rows.of_subject(hit.subject, hit.step, None)[0])
-        self._writer.event(hit.step, self._places.of_hit("harm", hit), self._now(), self._references(inputs))
-        self._writer.hit(event, False, {**hit.to_json(), "received": hit.received})
+            inputs.append(self.rows.of_subject(hit.subject, hit.step, None)[0])
+        self.writer.event(hit.step, self.places.of_hit("harm", hit), self._now(), self._references(inputs))
+        self.writer.hit(event, False, {**hit.to_json(), "received": hit.received})
         line = hit.origin.place if hit.origin else None
         if line not in self._harmed_lines:
             self._harmed_lines.add(line)
-            self._writer.pin(event)
+            self.writer.pin(event)
             if isinstance(hit.subject, Tensor):
                 self._keeper.keep(hit.step, (event, 0), hit.subject)
             self._keep_operands(hit)
 
     def hit(self, hit: Hit) -> None:
         self._keep_operands(hit)
-        self._writer.hit(self._writer.next_event - 1, True, hit.to_json())
+        self.writer.hit(self.writer.next_event - 1, True, hit.to_json())
 
     def _note_birth(self, operation: Operation, event: int, inputs: list[Known]) -> None:
         """Whether it is a birth, and whether it does harm, the engine says later."""
@@ -144,7 +126,7 @@ class Scribe:
     def _keep_operands(self, hit: Hit) -> None:
         unrecorded = []
         for tensor in _tensors(*hit.inputs, *hit.outputs).values():
-            memory, view = self._storages.find(tensor)
+            memory, view = self.storages.find(tensor)
             known = memory.views.get(view)
             key = self._parameters.get(id(tensor)) or (known.key if known and known.step == hit.step else None)
             if key is None:
@@ -153,8 +135,8 @@ class Scribe:
                 self._keeper.keep(hit.step, key, tensor)
         if unrecorded:
             for slot, tensor in enumerate(unrecorded):
-                self._rows.add(slot, tensor, self._storages.find(tensor), self._rows.measure(tensor))
-            event = self._writer.event(hit.step, self._places.of_hit("hit", hit), self._now())
+                self.rows.add(slot, tensor, self.storages.find(tensor), self.rows.measure(tensor))
+            event = self.writer.event(hit.step, self.places.of_hit("hit", hit), self._now())
             for slot, tensor in enumerate(unrecorded):
                 self._keeper.keep(hit.step, (event, slot), tensor)
         for (step, _, _), (_, address, keys) in self._births.items():
@@ -165,13 +147,14 @@ class Scribe:
                         self._keeper.keep(step, keys[name], copy)
 
     def _references(self, inputs: list[Known]) -> str:
-        return f"[{','.join(f'[{self._writer.next_event - known.event},{known.slot}]' for known in inputs)}]"
+        event = self.writer.next_event
+        return f"[{','.join([f'[{event - known.event},{known.slot}]' for known in inputs])}]"
 
     def _sees_everything(self) -> bool:
         return self._records_every_step and self._scope().is_everywhere
 
     def _now(self) -> int:
-        return round((time.perf_counter() - self._began) * 1e6)
+        return round((time.perf_counter() - self.began) * 1e6)
 
 
 def _arguments(operation: Operation) -> list[Tensor]:

@@ -59,7 +59,7 @@ Location = tuple[Memory, View]
 
 class Storages:
     def __init__(self) -> None:
-        self._memories: dict[ref[UntypedStorage], Memory] = {}
+        self.memories: dict[ref[UntypedStorage], Memory] = {}
         #: Advanced whenever operations may have run unseen.
         self.epoch = 0
 
@@ -72,7 +72,7 @@ class Storages:
         except (RuntimeError, NotImplementedError):  # A sparse tensor has no storage of its own.
             return Memory(tensor.device), (0, tensor.shape, (), tensor.dtype)
         # torch keeps one Python object for as long as the storage lives.
-        memories = self._memories
+        memories = self.memories
         memory = memories.get(ref(storage))
         if memory is None:
             # A conjugate view looks just like its base.

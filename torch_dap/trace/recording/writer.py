@@ -26,8 +26,8 @@ _LONGEST_SOURCE = 1 << 20
 # Within the 999 values that the oldest SQLite lets a statement have.
 _ROWS_AT_ONCE = 50
 # SQLite stores NaN as NULL, and Python binds it several times faster than None.
-_NULL = math.nan
-_NO_MEASURES = (_NULL,) * len(Measures._fields)
+NULL = math.nan
+_NO_MEASURES = (NULL,) * len(Measures._fields)
 # A generous size for any row but a file's or a hit's, and what a transaction needs beside its rows.
 _ROW_BYTES = 100
 _TRANSACTION_BYTES = 50_000
@@ -47,7 +47,7 @@ class PartWriter:
         self._is_worker = is_worker
         #: By table, the values of one waiting row after another.
         self._rows: dict[str, list[Any]] = defaultdict(list)
-        self._events, self._tensors = self._rows["events"], self._rows["tensors"]
+        self.events, self.tensors = self._rows["events"], self._rows["tensors"]
         self._ids: dict[str, dict[Any, int]] = defaultdict(dict)
         self._flags: list[tuple[int, int, int]] = []
         self._newest = -1
@@ -96,7 +96,7 @@ class PartWriter:
 
     def tensor(self, slot: int, layout: int, flags: int, producer: int | None, measures: Measures | None) -> None:
         """Add a tensor to the next event."""
-        self._tensors += (self.next_event, slot, layout, flags, producer or _NULL) + (measures or _NO_MEASURES)
+        self.tensors += (self.next_event, slot, layout, flags, producer or NULL, *(measures or _NO_MEASURES))
 
     def event(
         self,
@@ -106,11 +106,11 @@ class PartWriter:
         inputs: str = "[]",
         number: int | None = None,
         duration: int | None = None,
-        amount: float = _NULL,
+        amount: float = NULL,
     ) -> int:
         event = self.next_event
         self.next_event += 1
-        self._events += (event, step, number, site, started, duration, amount, inputs)
+        self.events += (event, step, number, site, started, duration, amount, inputs)
         return event
 
     def flag(self, event: int, slot: int, bits: int) -> None:
@@ -180,7 +180,7 @@ class PartWriter:
     def _column(self, name: str) -> list[Any]:
         """Of the waiting events."""
         columns = self._columns["events"]
-        return self._events[columns.index(name) :: len(columns)]
+        return self.events[columns.index(name) :: len(columns)]
 
     def _extents(self) -> Iterator[tuple[int, int, int, int]]:
         """For each run of waiting events in one step: that step, the first and last, and the count of operations."""
