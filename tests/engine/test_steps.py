@@ -65,6 +65,18 @@ def test_one_event_gives_one_hit(tmp_path):
     assert [hit.condition for hit in hits] == ["op == 'tanh'", "grad_norm > 0", "change > 0"]
 
 
+@pytest.mark.parametrize("form", ["x", "x.double()", "x.t()", "x.half()", "x.cfloat()", "x[0, 0]"])
+def test_change_is_the_mean_move_over_the_mean_size(tmp_path, form):
+    body = f"""
+        x = torch.tensor([-4.0, 4.0]).repeat(300, 200)
+        weight = nn.Parameter({form}.clone())
+        weight.grad = torch.ones_like(weight)
+        torch.optim.SGD([weight], 0.5).step()
+        """
+    hits = hits_of(write(tmp_path, body), "change > 0.12501", "change > 0.12499")
+    assert [hit.condition for hit in hits] == ["change > 0.12499"]
+
+
 def test_a_closure_runs_forward_and_backward_inside_the_step(tmp_path):
     path = write(tmp_path, TRAINING + "optimizer.step(lambda: loss().backward())")
     phases = {hit.origin.op: hit.origin.phase for hit in hits_of(path, "op in ('tanh', 'tanh_backward', 'add')")}

@@ -1,25 +1,19 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.trace.oracle import assert_describes, defined_fingerprint
 from torch_dap.tensors.statistics import Statistics
-from torch_dap.trace.recording.derivations import derived
+from torch_dap.trace.recording.derivations import derived, is_unchanged, padded, scaled
 from torch_dap.trace.recording.measure import measure
-from torch_dap.trace.schema import Measures
 
 
 def noise(*shape):
     return torch.randn(*shape, generator=torch.Generator().manual_seed(0))
-
-
-def defined_fingerprint(tensor):
-    """The sum as docs/trace-format.md gives it."""
-    flat = tensor.double().reshape(-1).nan_to_num(3.0, 5.0, -7.0)
-    turns = torch.arange(len(flat)) * 1563 % 4093
-    return float((flat * torch.cos(2 * math.pi * turns.double() / 4093)).sum())
 
 
 TENSORS = {
@@ -68,18 +62,32 @@ TENSORS = {
     "a slice": lambda: noise(20_000)[777:15_000],
     "booleans": lambda: noise(300) > 0,
     "parameter": lambda: torch.nn.Parameter(noise(4, 4)),
+    "many negative": lambda: -noise(9000).abs() - 1,
+    "many negative with zeros": lambda: -noise(9000).relu(),
+    "many negative with positive zeros": lambda: noise(9000).clamp(max=0),
+    "many negative zeros": lambda: -torch.zeros(9000),
+    "many with a subnormal": lambda: torch.cat([noise(9000).relu(), torch.tensor([-1e-42])]),
+    "many with a negative NaN": lambda: torch.cat([noise(9000), -torch.tensor([math.nan]), noise(9)]),
+    "many with -Inf": lambda: noise(9000).masked_fill(noise(9000) > 2, -math.inf),
+    "zeros but for the middle": lambda: torch.zeros(9001).index_fill(0, torch.tensor(4500), -2),
+    "many doubles": lambda: noise(300_000).double().round(decimals=1),
+    "many permuted": lambda: noise(8, 40, 30, 32).permute(2, 0, 3, 1),
+    "many doubles, transposed": lambda: noise(90, 100).double().t(),
+    "many and channels last": lambda: noise(8, 16, 9, 9).relu().contiguous(memory_format=torch.channels_last),
 }
 
 
+@pytest.fixture(params=["numpy", "torch"])
+def either_library(request, monkeypatch):
+    if request.param == "torch":
+        monkeypatch.setattr("torch_dap.trace.recording.measure.host", None)
+
+
+@pytest.mark.usefixtures("either_library")
 @pytest.mark.parametrize("name", TENSORS)
 def test_measures_are_the_statistics_that_a_live_condition_reads(name):
     tensor = TENSORS[name]()
-    measures, live = measure(tensor), Statistics(tensor)
-    for word in Measures._fields[:-1]:
-        margin = 1e-6 * live.rms if word == "mean" and live.rms > 0 else 0
-        assert getattr(measures, word) == pytest.approx(getattr(live, word), rel=2e-5, abs=margin, nan_ok=True), word
-    margin = 3e-6 * live.norm if live.norm > 0 else 1e-6
-    assert measures.fingerprint == pytest.approx(defined_fingerprint(tensor.detach()), abs=margin)
+    assert_describes(measure(tensor), tensor)
 
 
 @pytest.mark.parametrize(
@@ -144,3 +152,63 @@ def test_measuring_changes_neither_the_tensor_nor_the_random_state():
     assert inside == measure(tensor.view(300, 300).t())
     assert torch.equal(tensor, copy)
     assert torch.equal(state, torch.get_rng_state())
+
+
+def test_a_measured_tensor_can_still_grow():
+    tensor = noise(9000)
+    measure(tensor)
+    assert tensor.resize_(20_000).numel() == 20_000
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", ["many huge", "many tiny", "many with -Inf", "spoiled"])
+def test_the_programs_numpy_settings_are_neither_tripped_nor_changed(name):
+    expected = measure(TENSORS[name]())
+    with np.errstate(all="raise"):
+        assert measure(TENSORS[name]()) == pytest.approx(expected, nan_ok=True)
+        assert set(np.geterr().values()) == {"raise"}
+
+
+@pytest.mark.parametrize("name", ["half zeros", "many negative", "zeros of both signs", "many and constant"])
+@pytest.mark.parametrize("number", [0.999, 0.1, 1e-5, 3e4])
+@pytest.mark.parametrize("divides", [False, True])
+def test_a_scaled_tensor_has_its_exact_bounds(name, number, divides):
+    base = TENSORS[name]()
+    tensor = base / number if divides else base * number
+    measures, exact = scaled(measure(base), tensor, number, divides), measure(tensor)
+    assert_describes(measures, tensor)
+    assert (measures.min, measures.max, measures.absmin) == (exact.min, exact.max, exact.absmin)
+
+
+@pytest.mark.parametrize(
+    ("base", "number"),
+    [
+        (noise(9000), -2.0),
+        (noise(9000), 0.0),
+        (noise(9000), math.nan),
+        (noise(9000), 1e38),
+        (noise(9000) * 1e-3 + 100, 0.999),
+        (torch.cat([noise(9000), torch.tensor([1e-37])]), 1e-10),
+        (torch.cat([noise(9000), torch.tensor([math.inf])]), 2.0),
+    ],
+)
+def test_scaling_that_may_reorder_spoil_or_blur_is_not_derived(base, number):
+    assert scaled(measure(base), base * number, number, divides=False) is None
+
+
+@pytest.mark.parametrize("written", [math.nan, 30.0])
+def test_a_write_that_was_not_seen_is_noticed(written):
+    tensor = noise(9000)
+    before = measure(tensor)
+    assert is_unchanged(before, tensor)
+    tensor[77] = written
+    assert not is_unchanged(before, tensor)
+    assert scaled(before, tensor * 0.5, 0.5, divides=False) is None
+
+
+@pytest.mark.usefixtures("either_library")
+@pytest.mark.parametrize("name", ["a slice", "many negative", "many and constant", "many zeros", "half zeros"])
+def test_a_tensor_among_zeros_is_described(name):
+    base = TENSORS[name]()
+    tensor = torch.ops.aten.select_backward(base, [3, *base.shape], 0, 1)
+    assert_describes(padded(measure(base), base.numel(), tensor), tensor)

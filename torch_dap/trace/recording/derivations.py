@@ -30,6 +30,8 @@ _FEW = 1 << 12
 _SMALLEST_NORMAL = torch.finfo(torch.float32).tiny
 # Two float32 norms of the same values are nearly always this close.
 _AGREEMENT = 1e-6
+# A spread below this share of the elements' size is changed by their rounding.
+_LEAST_SPREAD = 0.01
 
 
 def following(info: OpInfo, args: Any, kwargs: Any, output: Tensor, known: Measures, is_fresh: bool) -> Measures | None:
@@ -83,7 +85,7 @@ def scaled(known: Measures, tensor: Tensor, number: float, divides: bool) -> Mea
     factor = 1 / number if divides else number
     if not (_is_moderate(known) and absmin * factor > _SMALLEST_NORMAL and SMALLEST < old_norm * factor < LARGEST):
         return None
-    norm = None if math.isnan(old_fingerprint) else norm_on_host(tensor)
+    norm = None if math.isnan(old_fingerprint) or 0 < spread < _LEAST_SPREAD * rms else norm_on_host(tensor)
     if norm is None or not abs(norm - old_norm * factor) < _AGREEMENT * norm:
         return None
     bounds = array("f", [bound / number if divides else bound * number for bound in (low, high, absmin)])
