@@ -87,9 +87,9 @@ class Scanning:
         return info, site, forward, state.in_optimizer, scope, state.serial, state.ident
 
     def _locate(self, state: ThreadState, frame: FrameType | None) -> Site:
-        """Holds the frame if it runs backward or an optimizer: what lies beyond it then need not be walked again.
+        """Holds the frame if it runs backward or one of torch's optimizers, to spare walking the stack beyond it again.
 
-        Any other is let go, since holding a frame keeps its tensors alive after it has returned.
+        Holding a frame keeps its tensors alive after it has ended. We hear when these end, and let go.
         """
         site, (held, sites) = self._runtime.live_site(state, frame), state.held_frame
         runs_backward = state.backward_frame and frame and frame.f_back is state.backward_frame
@@ -97,9 +97,13 @@ class Scanning:
             state.held_frame = NO_FRAME
         elif frame is held:
             sites[frame.f_lasti] = site
-        elif runs_backward or (state.in_optimizer and site.in_optimizer):
+        elif runs_backward or (state.in_optimizer and site.in_optimizer and _is_in_torch_optim(frame)):
             if held is None or frame.f_back is not held:  # A helper of the held frame will return to it.
                 state.held_frame = (frame, {frame.f_lasti: site})
         elif state.backward_frame is None:
             state.held_frame = NO_FRAME
         return site
+
+
+def _is_in_torch_optim(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith("torch.optim.")
