@@ -26,6 +26,20 @@ PROGRAMS = {
         assert "aten::sum" not in str(traced.inlined_graph)
         result = traced(torch.ones(5, 3))
         """,
+    "jit.trace with numbers": """
+        def scaled(x):
+            return (1 - x * 2.0 + 3) / 2.0 + x.detach() // 2 + (x * 1j).imag
+        traced = torch.jit.trace(scaled, torch.ones(3))
+        assert "value={2}" in str(traced.graph)
+        class Scaled(nn.Module):
+            def forward(self, x):
+                return x * 0.1 / x.shape[0] ** 0.5
+        frozen = torch.jit.freeze(torch.jit.trace(Scaled().eval(), torch.ones(3)))
+        x = torch.rand(3, requires_grad=True)
+        for _ in range(3):
+            frozen(traced(x)).sum().backward()
+        result = torch.cat([frozen(traced(x)), x.grad])
+        """,
     "jit.script": """
         result = torch.jit.script(nn.Sequential(nn.Linear(3, 3), nn.ReLU()))(torch.ones(3))
         """,

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..tensors import torch_internals as internals
 from .parameter_hits import leaves_under
 from .patches import Function, Patches
-from .threads import NO_FRAME, ThreadState
+from .threads import ThreadState
 
 if TYPE_CHECKING:
     from .runtime import Runtime
@@ -51,7 +51,7 @@ class BackwardHooks:
                     runtime.failures.backward_raised(outputs, state, error)
                 raise
             finally:
-                state.backward_frame, state.held_frame = None, NO_FRAME
+                state.backward_frame = None
                 runtime.births.is_scaling = False
                 nested_leaves = self._nested_leaves.pop(state, [])
             self._after(outputs if accumulates else (), nested_leaves, state)

@@ -13,6 +13,7 @@ from ..tensors import torch_internals as internals
 from . import policy
 
 _BOOKKEEPING = ("profiler", "prim")
+_WRAPPED = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 
 
 class Role(Enum):
@@ -33,10 +34,11 @@ class OpInfo:
         self.call: Callable[..., Any] = internals.kernel_of(function)
         schema = internals.schema_of(function)
         self.is_higher_order = schema is None
-        qualified = function.name() if schema is None else schema.name
+        self._qualified = qualified = function.name() if schema is None else schema.name
         library = qualified.rpartition("::")[0]
         self.name = name = canonical(qualified)
         self.overload = str(function)
+        self.is_aten = library == "aten"
         arguments = schema.arguments if schema else []
         tags = function.tags if schema else []
         self.argument_names = tuple(argument.name for argument in arguments)
@@ -79,6 +81,22 @@ class OpInfo:
         self.fills_outputs = role is Role.ARITHMETIC and not (
             self.writes_some or name.startswith("resize") or name == "set"
         )
+
+    def refused_a_number(self, error: Exception) -> bool:
+        """A tensor that torch made of a number reaches a mode as that number, which most operations then refuse.
+
+        TorchScript keeps such tensors as constants. The refusal comes before the kernel has run.
+        """
+        refusal = f"{self._qualified}() Expected a value of type 'Tensor'"
+        return type(error) is RuntimeError and str(error).startswith(refusal)
+
+    def call_on_tensors(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Makes tensors again of the numbers that it refused."""
+        values = list(args)
+        for position, argument in enumerate(internals.schema_of(self.function).arguments[: len(args)]):
+            if str(argument.type) == "Tensor" and (dtype := _WRAPPED.get(type(args[position]))):
+                values[position] = torch.scalar_tensor(args[position], dtype=dtype)
+        return self.call(*values, **kwargs)
 
     def named(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
         names = self.argument_names or [f"argument {position}" for position in range(len(args))]

@@ -12,7 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from ..tensors.torch_internals import OPTIMIZER_STEP, hide_from_compiler, leave_compiled_step
 from .patches import Patches
 from .stand_aside import StandAside
-from .threads import NO_FRAME, ThreadState
+from .threads import ThreadState
 
 if TYPE_CHECKING:
     from .runtime import Runtime
@@ -70,7 +70,7 @@ class OptimizerHooks:
         if not runtime.sees_program() or not _is_outermost(sys._getframe(1)):
             return
         state = runtime.threads.current()
-        state.in_optimizer, state.held_frame = False, NO_FRAME
+        state.in_optimizer = False
         self.steps_seen += 1
         self.is_running = True
         try:
