@@ -1,17 +1,14 @@
 """The recorder's short ways must leave no mark on a trace, or on the program."""
 
 import contextlib
-import gc
+import math
 import sqlite3
 import subprocess
 import sys
-import weakref
 
 import pytest
-import torch
 
-import torch_dap
-from tests.support.programs import write
+from tests.support.programs import marked, write
 from tests.trace.oracle import assert_describes
 from tests.trace.support import ENVIRONMENT, PROGRAMS, TRAIN
 from torch_dap import Trace
@@ -92,34 +89,106 @@ def test_what_an_optimizer_or_backward_made_is_freed_on_time(run, tmp_path, endi
     assert run("--record", tmp_path / "t", program).stdout == "None\n" * 4
 
 
-def test_an_operation_that_fails_in_a_step_leaves_no_gradient_alive(run, tmp_path):
+@pytest.mark.parametrize(
+    "fault",
+    [
+        "optimizer.state[weight]['exp_avg_sq'] = torch.ones(2)",
+        "optimizer.add_param_group({'params': [other]}); other.grad = torch.ones(3).to_sparse()",
+    ],
+    ids=["in an operation", "in Python"],
+)
+def test_a_step_that_fails_leaves_nothing_alive(run, tmp_path, fault):
     """As when a program catches an out-of-memory error, and frees what it can."""
     program = write(
         tmp_path,
-        """
-        import contextlib, gc, weakref
+        f"""
+        import gc, weakref
         gc.disable()
-        weight = torch.ones(3, requires_grad=True)
+        weight, other = nn.Parameter(torch.ones(3)), nn.Parameter(torch.ones(3))
         optimizer = torch.optim.Adam([weight])
-        weight.sum().backward()
-        optimizer.step()
-        gradient = weakref.ref(weight.grad.untyped_storage())
-        optimizer.state[weight]["exp_avg_sq"] = torch.ones(2)
-        with contextlib.suppress(RuntimeError):
+        def train():
+            global made
+            activation = weight.exp()
+            activation.sum().backward()
+            made = [weakref.ref(each.untyped_storage()) for each in (activation, weight.grad)]
             optimizer.step()
-        weight.grad = None
-        print(gradient())
+        train()
+        {fault}
+        try:
+            train()
+        except RuntimeError:
+            weight.grad = None
+        print([each() for each in made])
+        """,
+    )
+    assert run("--record", tmp_path / "t", program).stdout == "[None, None]\n"
+
+
+def test_the_class_of_an_autograd_function_is_not_kept(run, tmp_path):
+    program = write(
+        tmp_path,
+        """
+        import gc, weakref
+        def masked(x, mask):
+            class Masked(torch.autograd.Function):
+                forward = staticmethod(lambda ctx, x: x.clone())
+                backward = staticmethod(lambda ctx, gradient: gradient * mask)
+            Masked.apply(x).sum().backward()
+            return weakref.ref(mask)
+        mask = masked(torch.ones(3, requires_grad=True), torch.ones(3))
+        gc.collect(), gc.collect()
+        print(mask())
         """,
     )
     assert run("--record", tmp_path / "t", program).stdout == "None\n"
 
 
-def test_a_guard_that_breaks_in_a_step_leaves_no_gradient_alive(tmp_path):
-    weight = torch.ones(3, requires_grad=True)
-    weight.sum().backward()
-    gradient = weakref.ref(weight.grad.untyped_storage())
-    with pytest.raises(torch_dap.TensorBreak), torch_dap.guard("op == 'sqrt'", record=tmp_path):
-        torch.optim.Adam([weight]).step()
-    weight.grad = None
-    gc.collect()
-    assert gradient() is None
+def test_another_librarys_operation_is_measured_whatever_its_name(run, tmp_path):
+    program = write(
+        tmp_path,
+        """
+        @torch.library.custom_op("mine::squeeze", mutates_args=())
+        def squeeze(x: torch.Tensor) -> torch.Tensor:
+            return x.log()
+        for start in (3.0, 2.0, -1.0):
+            y = squeeze(torch.full((3,), start))  # ORIGIN
+            (y * torch.ones(3, requires_grad=True)).sum().backward()
+        """,
+    )
+    run("--record", tmp_path / "t", program)
+    trace = Trace(tmp_path / "t")
+    assert [hit["origin"]["line"] for hit in trace.hits()] == list(marked(program))
+    means = [tensor.mean for _, tensor in trace.tensors("forward/squeeze")]
+    assert means == pytest.approx([math.log(3), math.log(2), math.nan], nan_ok=True)
+
+
+def test_a_small_change_in_a_step_that_was_not_recorded_is_seen(run, tmp_path):
+    program = write(
+        tmp_path,
+        """
+        import torch_dap
+        mask = torch.full((100, 100), -1e9).triu(1)
+        for step in range(5):
+            mask.diagonal().add_(1.0) if step % 2 else mask.clone()
+            torch_dap.step()
+        """,
+    )
+    run("--record", tmp_path / "t", "--record-every", 2, program)
+    assert [tensor.max for _, tensor in Trace(tmp_path / "t").tensors("**/clone")] == [0, 1, 2]
+
+
+def test_a_write_that_no_operation_shows_is_not_scaled_along(run, tmp_path):
+    program = write(
+        tmp_path,
+        """
+        import numpy, torch_dap
+        x = torch.ones(5000)
+        array = numpy.from_dlpack(x)
+        for step in range(4):
+            numpy.negative(array, out=array)
+            x.mul_(0.5)
+            torch_dap.step()
+        """,
+    )
+    run("--record", tmp_path / "t", program)
+    assert [tensor.max for _, tensor in Trace(tmp_path / "t").tensors("**/mul")] == [-1 / 2, 1 / 4, -1 / 8, 1 / 16]

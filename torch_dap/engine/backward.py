@@ -41,7 +41,7 @@ class BackwardHooks:
                     self._after_nested(outputs, state)
                 return result
             self._before(outputs if accumulates else (), state)
-            state.backward_frame = sys._getframe()
+            state.backward_frame, state.backward_sites = sys._getframe(), {}
             runtime.births.is_scaling = runtime.scaling.is_on
             try:
                 result = original(outputs, *args, **kwargs)

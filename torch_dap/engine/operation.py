@@ -68,10 +68,6 @@ class Operation:
         return self.info.overload
 
     @property
-    def is_view(self) -> bool:
-        return self.info.is_view
-
-    @property
     def is_collective(self) -> bool:
         return self.info.role is Role.COLLECTIVE
 

@@ -41,7 +41,7 @@ from .shields import Faults, Shield
 from .sites import ForwardSites, Sites
 from .stacks import Author, Stack, place_of, without_our_frames
 from .targets import Targets
-from .threads import NO_FRAME, Threads, ThreadState
+from .threads import Threads, ThreadState
 from .trails import Site
 from .triggers import Trigger
 from .unmatched import unmatched_patterns
@@ -119,7 +119,7 @@ class Runtime:
         self.gutter.keep_only(plan.each_operation)
         self.watcher.begin(plan.watches)
         for state in list(self.threads.states.values()):
-            state.until_detailed, state.held_frame = 0, NO_FRAME
+            state.until_detailed = 0
 
     def sync_thread(self, step_begins: bool) -> bool:
         with self.faults:
@@ -207,7 +207,8 @@ class Runtime:
             self._finish(operation, {}, [])
 
     def operation_raised(self, state: ThreadState, info: OpInfo, args: Any, kwargs: Any, error: Exception) -> None:
-        state.held_frame = NO_FRAME
+        if info.refused_a_number(error):  # The mode tries again.
+            return
         with self.shield():
             operation = Operation(self, state, info, args, kwargs)
             self.failures.operation_raised(operation, error)

@@ -3,7 +3,6 @@
 The observer sees each at once. Only what it cannot vouch for, or what others want too, goes on to the runtime.
 """
 
-import inspect
 import sys
 from threading import get_ident
 from time import perf_counter
@@ -17,14 +16,11 @@ from .op_table import OpInfo
 from .operation import Operation
 from .operation_hits import is_in_scope
 from .scope import Scope
-from .threads import NO_FRAME, ThreadState
+from .threads import ThreadState
 from .trails import Site
 
 if TYPE_CHECKING:
     from .runtime import Runtime
-
-# Such a frame can have another caller each time that it resumes.
-_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 class Scanning:
@@ -53,9 +49,7 @@ class Scanning:
         self._muted[thread] = 1
         try:
             with without_torch_function():
-                if site is None:
-                    frame, (held, sites) = sys._getframe(1).f_back, state.held_frame
-                    site = (frame is held and frame and sites.get(frame.f_lasti)) or self._locate(state, frame)
+                site = site or self._locate(state, sys._getframe(1).f_back)
                 node = current_node()
                 is_wanted = plan.each_operation or (
                     node is None and not site.in_optimizer and runtime.sampling.may_want(site.stack)
@@ -87,23 +81,10 @@ class Scanning:
         return info, site, forward, state.in_optimizer, scope, state.serial, state.ident
 
     def _locate(self, state: ThreadState, frame: FrameType | None) -> Site:
-        """Holds the frame if it runs backward or one of torch's optimizers, to spare walking the stack beyond it again.
-
-        Holding a frame keeps its tensors alive after it has ended. We hear when these end, and let go.
-        """
-        site, (held, sites) = self._runtime.live_site(state, frame), state.held_frame
-        runs_backward = state.backward_frame and frame and frame.f_back is state.backward_frame
-        if frame is None or frame.f_code.co_flags & _RESUMABLE:
-            state.held_frame = NO_FRAME
-        elif frame is held:
-            sites[frame.f_lasti] = site
-        elif runs_backward or (state.in_optimizer and site.in_optimizer and _is_in_torch_optim(frame)):
-            if held is None or frame.f_back is not held:  # A helper of the held frame will return to it.
-                state.held_frame = (frame, {frame.f_lasti: site})
-        elif state.backward_frame is None:
-            state.held_frame = NO_FRAME
+        """Most of backward's operations come from the one frame that began it, whose stack is walked only once."""
+        if frame is None or state.backward_frame is None or frame.f_back is not state.backward_frame:
+            return self._runtime.live_site(state, frame)
+        site = state.backward_sites.get(frame.f_lasti)
+        if site is None:
+            site = state.backward_sites[frame.f_lasti] = self._runtime.live_site(state, frame)
         return site
-
-
-def _is_in_torch_optim(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).startswith("torch.optim.")

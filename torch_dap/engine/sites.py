@@ -2,7 +2,6 @@
 
 import functools
 import os
-import re
 from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -134,10 +133,9 @@ class ForwardSites:
         return (site, self._ops[slot]) if site is not None and self._numbers[slot] == number else None
 
 
-@functools.lru_cache(maxsize=1024)
-def is_ordinary(kind: Any) -> bool:
+def is_ordinary(kind: type) -> bool:
     """Whether a class of nodes stands for one of torch's operations, so that its number alone finds its forward."""
-    return kind.__module__ == "builtins" and re.fullmatch(r"\w+Backward\d+", kind.__name__) is not None
+    return kind.__module__ == "builtins" and "Backward" in kind.__name__
 
 
 def forward_of(node: Any, threads: Iterable[ForwardSites]) -> tuple[Site, str] | None:

@@ -18,8 +18,6 @@ from .triggers import Trigger, serials
 if TYPE_CHECKING:
     from .core import Engine
 
-NO_FRAME: tuple[FrameType | None, dict[int, Site]] = (None, {})
-
 
 class ThreadState:
     """Autograd's own threads use that of the thread that called `backward`."""
@@ -40,9 +38,9 @@ class ThreadState:
         self.until_detailed = 0
         self.curiosity = 0
         self.backward_frame: FrameType | None = None
+        #: The sites of the frame that it called, by instruction.
+        self.backward_sites: dict[int, Site] = {}
         self.in_optimizer = False
-        #: The frame in which backward or an optimizer's step is running, and its sites by instruction.
-        self.held_frame = NO_FRAME
         #: For the targets of the last in-place operation that was vetted, by `id`: its count, and their sums before it.
         self.sums_before: dict[int, tuple[int, list[torch.Tensor]]] = {}
         #: The non-finite value that was tested last, and the one passed on last: its kind, its trail, `count` then.

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from .chunks import is_dense
+from .values import PLAIN_TYPES
 
 if np.__version__.startswith("1."):
     raise ImportError("NumPy 1 keeps its error settings by thread, so ours would replace the program's")
@@ -30,7 +31,6 @@ QUIET.run(np.seterr, all="ignore")
 # With more threads than this, torch's parallel passes over a large tensor are the faster.
 _FEW_THREADS = 2
 _DTYPES: dict[torch.dtype, Any] = {torch.float32: np.dtype("f4"), torch.float64: np.dtype("f8")}
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 # `Tensor.numpy` would forbid the program to resize the storage ever after.
 _memory_at: Any = (ctypes.c_char * (sys.maxsize // 2)).from_address
 _scratch = threading.local()
@@ -38,7 +38,7 @@ _scratch = threading.local()
 
 def elements_of(tensor: Tensor, may_be_permuted: bool = False) -> Any:
     """A flat array on the memory of a contiguous tensor, valid while the tensor is. None where torch must read it."""
-    dtype = _DTYPES.get(tensor.dtype) if type(tensor) in _PLAIN_TYPES else None
+    dtype = _DTYPES.get(tensor.dtype) if type(tensor) in PLAIN_TYPES else None
     if dtype is None or not tensor.is_cpu or tensor.is_nested or tensor.is_neg():
         return None
     try:

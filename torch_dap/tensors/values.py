@@ -17,7 +17,7 @@ _WIDER = {
     torch.complex32: torch.complex64,
     **{dtype: torch.float32 for name, dtype in vars(torch).items() if name.startswith("float8_")},
 }
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def readable(tensor: Tensor) -> Tensor | None:
@@ -50,7 +50,7 @@ def widened(values: Tensor) -> Tensor:
 def unwrapped(tensor: Tensor) -> Tensor | None:
     """The detached tensor under any subclass or transform, still sparse or nested; None if it has no values."""
     tensor = torch.func.debug_unwrap(tensor)
-    if type(tensor) not in _PLAIN_TYPES:
+    if type(tensor) not in PLAIN_TYPES:
         if torch.nn.parameter.is_lazy(tensor):
             return None
         if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from ...engine.op_table import OpInfo
 from ..schema import Measures
-from .measure import fingerprint, measure, norm_on_host
+from .measure import fingerprint, measure
 from .tally import LARGEST, SMALLEST
 
 # The output of these has the elements of the first input. True where they are in another order.
 _COPIES = {
-    **dict.fromkeys(("view", "unsafe_view", "reshape", "flatten", "squeeze", "unsqueeze", "detach", "alias"), False),
+    **dict.fromkeys(("view", "unsafe_view", "reshape", "flatten", "squeeze", "unsqueeze", "alias"), False),
     **dict.fromkeys(("clone", "contiguous"), False),
     **dict.fromkeys(("t", "transpose", "permute"), True),
 }
@@ -28,23 +28,21 @@ _LARGE_VIEW = 1 << 15
 # Measuring so few elements costs no more than one pass does.
 _FEW = 1 << 12
 _SMALLEST_NORMAL = torch.finfo(torch.float32).tiny
-# Two float32 norms of the same values are nearly always this close.
-_AGREEMENT = 1e-6
+# Two float32 fingerprints of the same values are nearly always within this share of their norm.
+_AGREEMENT = 3e-6
 # A spread below this share of the elements' size is changed by their rounding.
 _LEAST_SPREAD = 0.01
 
 
-def following(info: OpInfo, args: Any, kwargs: Any, output: Tensor, known: Measures, is_fresh: bool) -> Measures | None:
-    """An output's measures, if they follow from the first input's. `is_fresh` says that nothing can have changed it."""
+def following(info: OpInfo, args: Any, kwargs: Any, output: Tensor, known: Measures) -> Measures | None:
+    """An output's measures, if they follow from `known`: the first input's, which nothing can have changed since."""
     name = info.name
-    # `view(dtype)` keeps the bits and changes the values.
-    if not (args and isinstance(args[0], Tensor) and args[0].dtype is output.dtype):
+    # Another library's `squeeze` may do anything, and `view(dtype)` keeps the bits and changes the values.
+    if not (info.is_aten and args and isinstance(args[0], Tensor) and args[0].dtype is output.dtype):
         return None
     if name in _SCALINGS:
         is_by_number = len(args) == 2 and type(args[1]) is float and not kwargs
         return scaled(known, output, args[1], divides=name == "div") if is_by_number else None
-    if not is_fresh:
-        return None
     if name in _PADDINGS:
         return padded(known, args[0].numel(), output)
     return derived(known, output, _COPIES[name] and output.ndim > 1, info.is_view)
@@ -80,21 +78,21 @@ def scaled(known: Measures, tensor: Tensor, number: float, divides: bool) -> Mea
     """
     if tensor.numel() <= _FEW or tensor.dtype is not torch.float32 or not SMALLEST < number < LARGEST:
         return None
-    low, high, absmin, mean, spread, rms, old_norm, zeros, old_fingerprint = known[3:]
+    low, high, absmin, mean, spread, rms, norm, zeros, old_fingerprint = known[3:]
     number = array("f", [number])[0]
     factor = 1 / number if divides else number
-    if not (_is_moderate(known) and absmin * factor > _SMALLEST_NORMAL and SMALLEST < old_norm * factor < LARGEST):
+    if not (_is_moderate(known) and absmin * factor > _SMALLEST_NORMAL and SMALLEST < norm * factor < LARGEST):
         return None
-    norm = None if math.isnan(old_fingerprint) or 0 < spread < _LEAST_SPREAD * rms else norm_on_host(tensor)
-    if norm is None or not abs(norm - old_norm * factor) < _AGREEMENT * norm:
+    found = None if math.isnan(old_fingerprint) or 0 < spread < _LEAST_SPREAD * rms else fingerprint(tensor)
+    if found is None or not abs(found - old_fingerprint * factor) < _AGREEMENT * norm * factor:
         return None
     bounds = array("f", [bound / number if divides else bound * number for bound in (low, high, absmin)])
-    sizes = (mean * factor, spread * factor, rms * factor, norm)
-    return Measures._make((0, 0, 0, *bounds, *sizes, zeros, old_fingerprint * factor))
+    sizes = (mean * factor, spread * factor, rms * factor, norm * factor)
+    return Measures._make((0, 0, 0, *bounds, *sizes, zeros, found))
 
 
 def is_unchanged(known: Measures, tensor: Tensor) -> bool:
-    """Whether one pass finds the very fingerprint that the tensor had."""
+    """Whether one pass finds the very fingerprint that it had. A change far below its norm can escape this."""
     return _is_moderate(known) and tensor.is_contiguous() and fingerprint(tensor) == known.fingerprint
 
 

@@ -70,8 +70,8 @@ class Express:
                         target = memory, view
                     first = first or known
                     references += f",[{event - known.event},{known.slot}]"
-                if info.name in FOLLOWERS and first and first.measures:
-                    measures = following(info, args, kwargs, result, first.measures, first.epoch == epoch)
+                if info.name in FOLLOWERS and first and first.measures and first.epoch == epoch:
+                    measures = following(info, args, kwargs, result, first.measures)
                 if measures is None and info.fills_outputs:
                     measures = measure(result)
             except RuntimeError:  # Sparse and nested tensors, for two. The scribe knows them, and reports real faults.

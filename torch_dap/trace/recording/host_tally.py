@@ -32,10 +32,6 @@ def fingerprint(elements: Any) -> float:
     return total
 
 
-def norm(elements: Any) -> float:
-    return math.sqrt(QUIET.copy().run(_sum_of_squares, elements))
-
-
 def tally_of_permuted(tensor: Tensor) -> Tally | None:
     """Of a dense tensor whose memory is in another order than its indices. None where torch must read it."""
     elements = elements_of(tensor, may_be_permuted=True)

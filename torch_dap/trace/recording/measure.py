@@ -15,7 +15,7 @@ from torch import Tensor
 from ...tensors.chunks import is_dense, pieces, without_repeats
 from ...tensors.statistics import Statistics
 from ...tensors.torch_internals import with_lazy_values
-from ...tensors.values import last_offset, readable
+from ...tensors.values import PLAIN_TYPES, last_offset, readable
 from ..schema import FINGERPRINT_PERIOD, FINGERPRINT_STAND_INS, Measures
 from .fingerprints import of_list, sum_and_fingerprint, without_copying
 from .tally import LARGEST, SMALLEST, Tally, combined, of_zeros
@@ -33,7 +33,6 @@ _FEW = 384
 _SMALL = FINGERPRINT_PERIOD
 _WIDE = (torch.float64, torch.int64, torch.int32)
 _PLAIN = (*_WIDE, torch.float32, torch.float16, torch.bfloat16, torch.int16, torch.int8, torch.uint8, torch.bool)
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 # Below this share of the mean square, a variance taken from sums has lost too many digits.
 _CANCELLATION = {torch.float32: 0.02, torch.float64: 1e-8}
 _MOST_REPEATED = 1 << 24
@@ -81,14 +80,9 @@ def fingerprint(tensor: Tensor) -> float | None:
         return sum(sum_and_fingerprint(chunk, offset)[1] for offset, chunk in chunks)
 
 
-def norm_on_host(tensor: Tensor) -> float | None:
-    elements = host and host.elements_of(tensor)
-    return None if elements is None else host_tally.norm(elements)
-
-
 def values_of(tensor: Tensor) -> Tensor | None:
     """`readable`, with a short cut for the commonest kind of tensor. The result always has memory behind it."""
-    if type(tensor) in _PLAIN_TYPES and tensor.dtype is torch.float32 and not (tensor.is_meta or tensor.is_nested):
+    if type(tensor) in PLAIN_TYPES and tensor.dtype is torch.float32 and not (tensor.is_meta or tensor.is_nested):
         try:
             end = 4 * tensor.storage_offset() + tensor.nbytes
             if tensor.is_contiguous() and tensor.data_ptr() and end <= tensor.untyped_storage().nbytes():

@@ -50,8 +50,8 @@ class TensorRows:
         tensor, is_written = output.tensor, output.is_written
         memory, view = location = self._storages.find(tensor)
         measures = None
-        if info.name in FOLLOWERS and first and first.measures:
-            measures = following(info, operation.args, operation.kwargs, tensor, first.measures, first.epoch == epoch)
+        if info.name in FOLLOWERS and first and first.measures and first.epoch == epoch:
+            measures = following(info, operation.args, operation.kwargs, tensor, first.measures)
         if measures is None and operation.may_read(tensor):
             measures = self.measure(tensor)
         if operation.is_collective:
@@ -110,8 +110,8 @@ class TensorRows:
         old = known.measures if known and not memory.is_shared else None
         if known and not memory.is_shared and known.epoch == epoch:
             measures = known.measures
-        elif old and can_measure and is_unchanged(old, tensor):
-            measures = old
+        elif old and can_measure and view in memory.names and self._sees_everything() and is_unchanged(old, tensor):
+            measures = old  # A parameter was measured as the last step ended, and no operation has written it since.
         elif can_measure:
             measures = self.measure(tensor)
             if known is not None and known.measures and measures and _has_changed(known.measures, measures):
