@@ -28,7 +28,7 @@ def measure(workload, turns, folder):
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("workloads", nargs="*", default=["transformer", "cnn", "mlp"])
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--turns", type=int, default=20)
     arguments = parser.parse_args()
     is_over = False
