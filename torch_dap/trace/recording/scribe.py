@@ -88,7 +88,7 @@ class Scribe:
             self._keeper.offer(kind, facts, facts.step, (event, 0))
 
     def step_ended(self) -> None:
-        # Writes that no operation shows are then wrong for one step at most.
+        # Inputs are then read again, which finds the writes that no operation shows.
         self.storages.epoch += 1
         self.last_index.clear()
         self.rows.step_ended()
