@@ -1,4 +1,3 @@
-import math
 import shutil
 import signal
 import subprocess
@@ -11,6 +10,7 @@ from safetensors.torch import load_file
 
 import torch_dap
 from tests.support.dap import line_of
+from tests.trace.oracle import defined_fingerprint
 from tests.trace.support import COMMAND, ENVIRONMENT, PROGRAMS, TRAIN, size_of
 from torch_dap import Trace
 
@@ -92,8 +92,7 @@ def test_every_recorded_statistic_describes_the_kept_values(run, tmp_path):
         assert tuple(values.shape) == tensor.shape, event
         assert (tensor.min, tensor.max) == pytest.approx((sizes.min().item(), sizes.max().item())), event
         if not values.is_complex():
-            weights = torch.cos(2 * math.pi * (torch.arange(sizes.numel()) * 1563 % 4093).double() / 4093)
-            assert tensor.fingerprint == pytest.approx(float(sizes.flatten() @ weights), abs=1e-5 * tensor.norm), event
+            assert tensor.fingerprint == pytest.approx(defined_fingerprint(sizes), abs=1e-5 * tensor.norm), event
 
 
 def test_a_write_through_a_view_becomes_the_producer_of_its_base(run, tmp_path):

@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..tensors.values import PLAIN_TYPES
 from . import policy
 from .births import Births, birth_at
 from .ledger import Ledger
 from .op_table import tensors_in
 from .operation import Operation
-from .scans import PLAIN, can_be_nonfinite, kind_of_number, kinds_of, memory_of, read, sums_of
+from .scans import can_be_nonfinite, kind_of_number, kinds_of, memory_of, read, sums_of
 from .trails import INF, KINDS, NAN, Nature, Trail, Trails
 
 
@@ -29,7 +30,9 @@ class Arrivals:
         self._vetted.clear()
 
     def has_vetted(self, target: Any) -> bool:
-        return type(target) in PLAIN and target.layout is torch.strided and target.untyped_storage() in self._vetted
+        return (
+            type(target) in PLAIN_TYPES and target.layout is torch.strided and target.untyped_storage() in self._vetted
+        )
 
     def vet(self, operation: Operation) -> None:
         """Before an in-place operation destroys the evidence, sums a target that may predate us, once.

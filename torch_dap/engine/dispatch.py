@@ -13,8 +13,9 @@ from torch import Tensor, is_grad_enabled
 
 from ..tensors import torch_internals as internals
 from ..tensors.torch_internals import mode_count, next_sequence_number
+from ..tensors.values import PLAIN_TYPES
 from .op_table import TABLE, OpInfo, describe, tensors_in
-from .scans import PLAIN, SUMMABLE, all_finite, can_be_nonfinite
+from .scans import SUMMABLE, all_finite, can_be_nonfinite
 from .threads import ThreadState
 
 if TYPE_CHECKING:
@@ -36,8 +37,8 @@ class Mode(internals.DispatchMode):
             # Only the modes of tracers and of fake tensors are ever beneath ours.
             if info.is_bookkeeping or mode_count() or (self._muted and get_ident() in self._muted):
                 return info.call(*args, **kwargs)
-            if types and not PLAIN.issuperset(types):
-                if all(kind in PLAIN or internals.wraps_plain_tensors(kind) for kind in types):
+            if types and not PLAIN_TYPES.issuperset(types):
+                if all(kind in PLAIN_TYPES or internals.wraps_plain_tensors(kind) for kind in types):
                     return NotImplemented  # The subclass runs, and we see what it does with its plain tensors.
                 if torch.compiler.is_compiling():
                     return info.call(*args, **kwargs)
@@ -79,7 +80,7 @@ class Mode(internals.DispatchMode):
                 raise
             if info.scans:
                 try:
-                    if type(result) in PLAIN and result.dtype in SUMMABLE and info.returns_all_it_writes:
+                    if type(result) in PLAIN_TYPES and result.dtype in SUMMABLE and info.returns_all_it_writes:
                         if isfinite(result.sum().item()):
                             return result
                     elif is_clean(info, args, kwargs, result):

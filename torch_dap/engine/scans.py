@@ -8,12 +8,11 @@ import torch
 from torch import Tensor
 
 from ..tensors.torch_internals import set_grad_enabled
-from ..tensors.values import readable, unwrapped
+from ..tensors.values import PLAIN_TYPES, readable, unwrapped
 from .trails import INF, NAN, NEGATIVE_INF, POSITIVE_INF
 
 #: Dtypes whose plain sum is the cheapest proof of finiteness. That of float16 overflows too easily.
 SUMMABLE = frozenset({torch.float32, torch.float64, torch.bfloat16})
-PLAIN = frozenset({Tensor, torch.nn.Parameter})
 
 
 def can_be_nonfinite(tensor: Tensor) -> bool:
@@ -32,7 +31,7 @@ def sums_of(tensors: Sequence[Tensor]) -> list[Tensor]:
     set_grad_enabled(False)  # Cheaper than `no_grad`, or detaching each, and this runs in every step.
     try:
         for tensor in tensors:
-            is_plain = type(tensor) in PLAIN and tensor.layout is torch.strided
+            is_plain = type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided
             if is_plain and tensor.dtype in SUMMABLE and not (tensor.is_nested or tensor.is_meta):
                 totals.append(tensor.sum())
             elif (values := _real_values(tensor)) is not None:
@@ -78,7 +77,7 @@ def dense(tensor: Tensor) -> Tensor | None:
 
 def memory_of(tensor: Tensor) -> Tensor | None:
     """The plain, strided tensor whose storage holds the values. Never a copy."""
-    if type(tensor) in PLAIN and tensor.layout is torch.strided and not tensor.is_nested:
+    if type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided and not tensor.is_nested:
         return None if tensor.is_meta else torch.func.debug_unwrap(tensor)
     if tensor.is_mkldnn:
         return None

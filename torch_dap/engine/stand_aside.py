@@ -16,7 +16,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..tensors.torch_internals import has_other_step_hooks, norms_of
-from .scans import PLAIN, all_finite, kinds_of, read
+from ..tensors.values import PLAIN_TYPES
+from .scans import all_finite, kinds_of, read
 from .threads import ThreadState
 from .trails import KINDS, Birth, Nature, Trail
 
@@ -64,7 +65,7 @@ class StandAside:
         gradients: list[Any] = [parameter.grad for parameter in parameters]
         marked = self._runtime.ledger.entries
         for tensor in (*parameters, *gradients):
-            if type(tensor) not in PLAIN or tensor.dtype not in _WIDE or tensor.layout is not torch.strided:
+            if type(tensor) not in PLAIN_TYPES or tensor.dtype not in _WIDE or tensor.layout is not torch.strided:
                 return False
             if tensor.is_meta or (marked and id(tensor.untyped_storage()) in marked):
                 return False

@@ -17,7 +17,7 @@ _WIDER = {
     torch.complex32: torch.complex64,
     **{dtype: torch.float32 for name, dtype in vars(torch).items() if name.startswith("float8_")},
 }
-PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
 
 
 def readable(tensor: Tensor) -> Tensor | None:

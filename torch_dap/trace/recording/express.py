@@ -84,10 +84,7 @@ class Express:
             layout = rows.layouts.get((output[1], output[3], memory.device, param))
             if layout is None:
                 return False
-            if not info.is_view and (info.writes or not memory.views):
-                memory.writer, memory.views = event, {output: Known(event, 0, step, event, measures, epoch)}
-            elif output not in memory.views:
-                memory.remember(output, Known(event, 0, step, event, measures, epoch))
+            memory.note_output(output, Known(event, 0, step, event, measures, epoch), info.is_view, bool(info.writes))
             number, began = index if state.counted_from_start else None, int((started - scribe.began) * 1e6)
             writer.tensors += (event, 0, layout, flags, NULL, *measures)
             writer.events += (event, step, number, site, began, int(seconds * 1e9), NULL, f"[{references[1:]}]")

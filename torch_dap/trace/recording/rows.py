@@ -56,11 +56,7 @@ class TensorRows:
             measures = self.measure(tensor)
         if operation.is_collective:
             memory.is_shared = is_written = True
-        known = Known(event, slot, operation.step, event, measures, epoch)
-        if not info.is_view and (is_written or not memory.views):
-            memory.writer, memory.views = event, {view: known}
-        elif view not in memory.views:  # A view just like its base, as from `alias`, is not the producer of the base.
-            memory.remember(view, known)
+        memory.note_output(view, Known(event, slot, operation.step, event, measures, epoch), info.is_view, is_written)
         self.add(slot, tensor, location, measures)
         return UNREAD if measures is None else SPOILED if any(measures[:3]) else FINITE
 

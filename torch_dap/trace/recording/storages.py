@@ -47,6 +47,12 @@ class Memory:
         #: The names of the views that are parameters.
         self.names: dict[View, str | None] = {}
 
+    def note_output(self, view: View, known: Known, is_view: bool, is_written: bool) -> None:
+        if not is_view and (is_written or not self.views):
+            self.writer, self.views = known.event, {view: known}
+        elif view not in self.views:  # A view just like its base, as from `alias`, is not the producer of the base.
+            self.remember(view, known)
+
     def remember(self, view: View, known: Known) -> None:
         if len(self.views) >= _MOST_VIEWS:
             # The oldest is the whole tensor, which is wanted again and again.
