@@ -222,9 +222,9 @@ def forget_compiled_code():
     torch.compiler.reset()
 
 
-def late(tmp_path, body, condition="harm"):
+def late(tmp_path, body, condition="harm", check="auto"):
     path = write(tmp_path, TRAIN + body)
-    with watching(condition, check="auto") as seen:
+    with watching(condition, check=check) as seen:
         seen.variables = execute(path)
     return path, seen
 
@@ -400,7 +400,8 @@ train(model, optimizer=optimizer)
     assert "own count" not in late(tmp_path, FORWARD + "train(Net())")[1].hits[0].message
 
 
-def test_the_history_names_the_gradient_that_grew_first(tmp_path):
+@pytest.mark.parametrize("check", ["auto", "op"])
+def test_the_history_names_the_gradient_that_grew_first(tmp_path, check):
     body = """
 model = nn.ParameterDict({"calm": torch.ones(2), "wild": torch.ones(2)})
 optimizer = torch.optim.SGD(model.parameters(), 0.1)
@@ -409,7 +410,8 @@ for step in range(200):
     (model["calm"].sum() + (1 if step < 20 else 30) * (model["wild"] - 2).square().sum()).backward()
     optimizer.step()
 """
-    hit = late(tmp_path, body)[1].hits[0]
+    hit = late(tmp_path, body, check=check)[1].hits[0]
+    assert hit.history.losses[0] == (0, 4.0)
     assert hit.history.first_to_grow == "wild" and "the gradient of wild, from step 2" in hit.message
     assert "▁" in hit.message and "█" in hit.message
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests.support.programs import execute, hits_of, marked, watching, write
+from torch_dap.engine.ops import finite
 
 PROGRAMS = {
     "cond": """
@@ -257,7 +258,10 @@ def test_the_host_is_read_at_most_once_for_each_operation_or_harm_point(check):
         optimizer.step()
 
     def count(frame, event, function):
-        if event == "c_call" and function.__name__ in ("item", "tolist") and "torch_dap" in frame.f_code.co_filename:
+        is_batch = event == "call" and frame.f_code is finite.read.__code__  # On a device it reads all at once.
+        is_single = event == "c_call" and function.__name__ in ("item", "tolist")
+        is_single = is_single and "torch_dap" in frame.f_code.co_filename
+        if (is_batch and frame.f_locals["scalars"]) or is_single:
             while frame is not None and frame.f_code.co_name != "__torch_dispatch__":
                 frame = frame.f_back
             reads[frame or "harm points"] += 1

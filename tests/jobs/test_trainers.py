@@ -24,6 +24,25 @@ GPT = """
 MLP = """
     model = nn.Sequential(nn.Linear(4, 8), Gate(), nn.Linear(8, 1))
     """
+LIGHTNING = """
+    import lightning
+    from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+    class Task(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = nn.Sequential(nn.Linear(4, 8), Gate(), nn.Linear(8, 1))
+        def training_step(self, batch, index):
+            return self.net(batch).square().mean()
+        def validation_step(self, batch, index):
+            self.log("score", self.net(batch).mean())
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters())
+    task, rows = Task(), torch.utils.data.DataLoader(torch.randn(16, 4), 4)
+    result = task.net[0].weight
+    settings = dict(
+        accelerator="cpu", default_root_dir=FOLDER, gradient_clip_val=1, logger=False, enable_progress_bar=False
+    )
+    """
 
 JOBS = {
     "Trainer": (
@@ -53,26 +72,18 @@ JOBS = {
         "transformer.h.1.mlp.act",
     ),
     "Lightning": (
-        """
-    import lightning
-    from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
-    class Task(lightning.LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.net = nn.Sequential(nn.Linear(4, 8), Gate(), nn.Linear(8, 1))
-        def training_step(self, batch, index):
-            return self.net(batch).square().mean()
-        def validation_step(self, batch, index):
-            self.log("score", self.net(batch).mean())
-        def configure_optimizers(self):
-            return torch.optim.Adam(self.parameters())
-    task, rows = Task(), torch.utils.data.DataLoader(torch.randn(16, 4), 4)
+        LIGHTNING
+        + """
     callbacks = [EarlyStopping("score", patience=AFTER), ModelCheckpoint(monitor="score")]
-    lightning.Trainer(
-        max_epochs=AFTER // 8 + 2, accelerator="cpu", default_root_dir=FOLDER, gradient_clip_val=1, callbacks=callbacks,
-        logger=False, num_sanity_val_steps=1, enable_progress_bar=False,
-    ).fit(task, rows, rows)
-    result = task.net[0].weight
+    trainer = lightning.Trainer(max_epochs=AFTER // 8 + 2, callbacks=callbacks, num_sanity_val_steps=1, **settings)
+    trainer.fit(task, rows, rows)
+    """,
+        "net.1",
+    ),
+    "Lightning, in training_step": (
+        LIGHTNING
+        + """
+    lightning.Trainer(max_steps=AFTER + 2, enable_checkpointing=False, **settings).fit(task, rows)
     """,
         "net.1",
     ),
@@ -116,7 +127,8 @@ JOBS = {
 }
 #: The calls before the fault. Under "auto" it comes after the steps that are watched in full.
 AFTER = {"op": 2, "auto": 72}
-CASES = [*((job, "op") for job in JOBS), ("Trainer", "auto"), ("Lightning", "auto")]
+LATE_JOBS = ("Trainer", "Lightning", "Lightning, in training_step")
+CASES = [*((job, "op") for job in JOBS), *((job, "auto") for job in LATE_JOBS)]
 
 
 @pytest.mark.parametrize(("job", "check"), CASES)

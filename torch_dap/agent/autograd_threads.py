@@ -6,7 +6,7 @@ Python did not start them, so they are not traced, and only a hook on one of the
 import threading
 from typing import TYPE_CHECKING, Any
 
-from ..engine.check import Check
+from ..engine.check import STEP_EVENTS, Check, Needs
 from . import notices, pydevd_internals
 
 if TYPE_CHECKING:
@@ -18,6 +18,9 @@ class AutogradThreads(Check):
         self._backwards = 0
         self._devices: set[object] = set()
         self._introduced: set[int] = set()
+
+    def needs(self, step: int) -> Needs:
+        return Needs(skips_repeats=STEP_EVENTS)
 
     def before_backward(self, backward: "Backward") -> None:
         """Walks the graph for a loss on a new device, and ever more rarely in case it has spread to another."""

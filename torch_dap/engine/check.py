@@ -78,8 +78,9 @@ class Needs:
     functions: Collection[FunctionName] = ()
     #: Events whose handlers run no operation and report nothing, and so need no shield.
     unshielded: Collection[str] = ()
-    #: After the first steps it can do without `module_called` for a call that is just like an earlier one.
-    skips_repeats: bool = False
+    #: Of `STEP_EVENTS`, those that it can do without after the first steps, where they repeat an earlier one.
+    #: A backward or an update is left out only on the host.
+    skips_repeats: Collection[str] = ()
     #: Whether harm must be looked for.
     harm: bool = False
     #: The step in which it is asked again. None means only when triggers or settings change.
@@ -238,3 +239,4 @@ class Check:
 EVENTS = tuple(
     name for name, member in vars(Check).items() if callable(member) and name not in ("needs", "reset", "close")
 )
+STEP_EVENTS = ("module_called", "before_backward", "after_backward", "before_update", "after_update")

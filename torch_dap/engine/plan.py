@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from enum import Enum
 
 from .base.session import Session
-from .check import EVENTS, Check, Hears, Needs, Requires
+from .check import EVENTS, STEP_EVENTS, Check, Hears, Needs, Requires
 
 #: Under "auto", these steps are watched in full, and after them one in so many.
 FIRST_STEPS = 30
@@ -65,17 +65,23 @@ class Plan:
         #: Tests on a device may wait to be read together.
         self.may_defer = self.is_cheap and (self.records_calls or not self.listeners["operation"])
         if self.keeps_calls or (self.is_on and is_full):
-            change = self._step - self._step % FULL_STEP_EVERY + FULL_STEP_EVERY
-            change = change if not is_full else self._step + 1 if self.is_cheap else max(FIRST_STEPS, self._step + 1)
+            change = _next_change(self._step, is_full, self.is_cheap)
             self._until = min(change, self._until or change)
         self.unshielded = {
             event for event, checks in self.listeners.items() if all(event in needs[each].unshielded for each in checks)
         }
-        hearers = self.listeners["module_called"]
-        #: The kinds of call that have been announced. None where every call has to be.
-        self.calls_seen: set[object] | None = None
-        if may_be_cheap and not self.listeners["module_returned"] and all(needs[c].skips_repeats for c in hearers):
-            self.calls_seen = set()
+        may_skip = {
+            event
+            for event in STEP_EVENTS
+            if may_be_cheap and all(event in needs[each].skips_repeats for each in self.listeners[event])
+        }
+        #: The kinds of call, backward and update that have been announced. None where every call has to be.
+        self.announced: set[object] | None = None
+        if "module_called" in may_skip and not self.listeners["module_returned"]:
+            self.announced = set()
+        #: Nothing needs more of a healthy step than `rewind/steady.py` gives.
+        self.is_steady = self.is_cheap and self.announced is not None and len(may_skip) == len(STEP_EVENTS)
+        self.is_steady &= not (self.inspects_all or self.keeps_step)
         #: Whether any later step may need the mode.
         self.may_need_mode = allowed is not Watching.STEPS and (
             self.needs_mode or any(each.may_require_more for each in needs.values())
@@ -105,6 +111,13 @@ class Plan:
         except Exception as error:
             self._session.fault(error)
             return Needs(events=())
+
+
+def _next_change(step: int, is_full: bool, is_cheap: bool) -> int:
+    """The first later step that may be watched in another way."""
+    if not is_full:
+        return step - step % FULL_STEP_EVERY + FULL_STEP_EVERY
+    return step + 1 if is_cheap else max(FIRST_STEPS, step + 1)
 
 
 def _listens(check: Check, needs: Needs, event: str) -> bool:

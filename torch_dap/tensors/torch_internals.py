@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cache, lru_cache, partial, reduce
+from operator import methodcaller
 from types import CodeType
 from typing import Any, cast
 
@@ -60,6 +61,7 @@ _include_key = _private("_C._dispatch_tls_set_dispatch_key_included")
 _DispatchKey = _private("_C.DispatchKey")
 without_torch_function = _private("_C.DisableTorchFunction")
 with_torch_function = _private("_C._EnableTorchFunction")
+has_function_mode: Callable[[], bool] = _private("_C._is_torch_function_mode_enabled")
 _excluded_keys = _private("_C._dispatch_tls_local_exclude_set")
 _included_keys = _private("_C._dispatch_tls_local_include_set")
 _force_keys = _private("_C._ForceDispatchKeyGuard")
@@ -71,7 +73,7 @@ item_of: Callable[[Tensor], Any] = _private("_C.TensorBase.item")
 list_of: Callable[[Tensor], Any] = _private("_C.TensorBase.tolist")
 flattened: Callable[[list[Tensor]], Tensor] = _private("_C._nn.flatten_dense_tensors")
 norms_of: Callable[[list[Tensor]], list[Tensor]] = _private("_foreach_norm")
-_tracing_state = _private("_C._get_tracing_state")
+tracing_state: Callable[[], Any] = _private("_C._get_tracing_state")
 _set_tracing_state = _private("_C._set_tracing_state")
 _without_functorch = _private("_C._DisableFuncTorch")
 _without_autocast = _private("_C._DisableAutocast")
@@ -114,7 +116,7 @@ def pop_modes() -> list[Any]:
 
 def is_being_traced() -> bool:
     """Whether tensors may be stand-ins, and whatever we ran on them would end up in someone's graph."""
-    return is_compiling() or _tracing_state() is not None or (mode_count() > 0 and hasattr(mode_at(0), "_mode_key"))
+    return is_compiling() or tracing_state() is not None or (mode_count() > 0 and hasattr(mode_at(0), "_mode_key"))
 
 
 @contextmanager
@@ -122,9 +124,9 @@ def without_transforms() -> Iterator[None]:
     """Switches off the JIT's tracer, the transforms of `torch.func` and autocast."""
     with ExitStack() as undo:
         # Only when there is one: inside `torch.tensor`, where a stop can be, setting it fails an assertion.
-        if (tracing_state := _tracing_state()) is not None:
+        if (tracer := tracing_state()) is not None:
             _set_tracing_state(None)
-            undo.callback(_set_tracing_state, tracing_state)
+            undo.callback(_set_tracing_state, tracer)
         with _without_functorch(), _without_autocast():
             yield
 
@@ -204,18 +206,16 @@ custom_backend_name: Callable[[], str] = _private("_C._get_privateuse1_backend_n
 
 next_sequence_number: Callable[[], int] = _private("_C._autograd._get_sequence_nr")
 current_node: Callable[[], Any] = _private("_C._current_autograd_node")
-_graph_task = _private("_C._current_graph_task_id")
+#: -1 outside backward.
+graph_task: Callable[[], int] = _private("_C._current_graph_task_id")
+sequence_number_of: Callable[[Any], int] = methodcaller("_sequence_nr")
 _private("autograd._engine_run_backward", BACKWARD)
 #: The function through which `backward` and `autograd.grad` enter the engine: its owner and name.
 RUN_BACKWARD = (torch.autograd, "_engine_run_backward")
 
 
 def in_backward() -> bool:
-    return bool(_graph_task() != -1)
-
-
-def sequence_number_of(node: Any) -> int:
-    return int(node._sequence_nr())
+    return graph_task() != -1
 
 
 def python_forward_of(node: Any) -> CodeType | None:

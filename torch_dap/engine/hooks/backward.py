@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from ...tensors import torch_internals as internals
 from ..base.stacks import leave_out_our_frames
@@ -13,6 +14,8 @@ from ..context import Context
 from ..ops.thread_state import ThreadState
 from ..ops.training import Backward, leaves_under
 from ..rewind.backwards import BackwardWatcher
+from ..rewind.graph import Graph
+from ..rewind.steady import Chain, Steady
 from ..rewind.watcher import Watcher
 from .devices.autograd_threads import begin_backward, end_backward, mark_nodes
 from .grad_scaler import GradScalerHooks
@@ -24,6 +27,7 @@ class BackwardHooks:
     def __init__(self, context: Context, watcher: Watcher, births: PendingBirths, scaler: GradScalerHooks) -> None:
         self._context = context
         self._watcher = BackwardWatcher(context, watcher)
+        self._steady = Steady(context, watcher)
         self._births = births
         self._scaler = scaler
         self._running: dict[ThreadState, Backward] = {}
@@ -33,13 +37,19 @@ class BackwardHooks:
             patches.wrap(*internals.RUN_BACKWARD, self._around)
 
     def _around(self, original: Function) -> Function:
-        context = self._context
+        context, steady = self._context, self._steady
 
         def run_backward(roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
             try:
-                if torch.compiler.is_dynamo_compiling() or not context.is_running():
+                if is_dynamo_compiling():
                     return original(roots, *args, **kwargs)
-                state, accumulates = context.threads.current(), bool(kwargs.get("accumulate_grad"))
+                accumulates, frame = bool(kwargs.get("accumulate_grad")), sys._getframe().f_back
+                is_plain = accumulates and len(roots) == 1 and not any(args[1:])
+                if is_plain and (chain := steady.begin_backward(roots[0], frame)):
+                    return self._run_steady(chain, original, roots, args, kwargs)
+                if not context.is_running():
+                    return original(roots, *args, **kwargs)
+                state = context.threads.current()
                 rerun = state.rerun if accumulates else None
                 engine = partial(rerun.run_backward, original) if rerun else original
                 if internals.in_backward():
@@ -50,7 +60,8 @@ class BackwardHooks:
                     return result
                 if rerun:
                     rerun.on_backward(roots, False)
-                result = self._run(Backward(context, state, roots, accumulates and not rerun), engine, args, kwargs)
+                backward = Backward(context, state, roots, accumulates and not rerun, context.sites.here(frame))
+                result = self._run(backward, engine, args, kwargs)
                 if rerun:
                     rerun.on_backward(roots, True)
                 return result
@@ -99,11 +110,7 @@ class BackwardHooks:
                     graph.release()
                     state.resume()
         except BaseException as error:
-            leave_out_our_frames(error)
-            self._births.abandon(state)
-            if is_tested:
-                watcher.backward_failed(backward, graph, error)
-            context.emit("backward_failed", backward, error)
+            self._failed(backward, graph, is_tested, error)
             raise
         if makes_graph:
             made = _gradients(backward) if backward.accumulates else result
@@ -111,12 +118,45 @@ class BackwardHooks:
         self._births.settle(state)
         if log is not None:
             log.end_backward(result)
-        if is_tested:
-            watcher.after_backward(backward, graph, wanted, result)
-        context.emit("after_backward", backward)
-        if is_tested and not keeps_graph:
-            watcher.release(backward, graph)
+        self._returned(backward, graph, is_tested, wanted, result)
         return result
+
+    def _run_steady(self, chain: Chain, engine: Function, roots: Sequence[Any], args: Any, kwargs: Any) -> Any:
+        state, steady = chain.state, self._steady
+        state.backward_frame, state.backward_sites = sys._getframe(), {}
+        try:
+            try:
+                result = engine(roots, *args, **kwargs)
+                if steady.end_backward(chain, roots[0]):
+                    return result
+            finally:
+                state.backward_frame = None
+                state.resume()
+        except BaseException as error:
+            backward = Backward(self._context, state, roots, True, chain.site)
+            self._failed(backward, steady.graph_of(chain, roots[0]), True, error)
+            raise
+        self._births.settle(state)
+        backward = Backward(self._context, state, roots, True, chain.site)
+        self._returned(backward, steady.graph_of(chain, roots[0]), True, (), result)
+        return result
+
+    def _returned(self, backward: Backward, graph: Graph | None, is_tested: bool, wanted: Any, result: Any) -> None:
+        context = self._context
+        if not backward.keeps_graph and backward.state.rerun is None:
+            context.history.backwards.append((backward.site, context.session.step, internals.next_sequence_number()))
+        if is_tested:
+            self._watcher.after_backward(backward, graph, wanted, result)
+        context.emit("after_backward", backward)
+        if is_tested and not backward.keeps_graph:
+            self._watcher.release(backward, graph)
+
+    def _failed(self, backward: Backward, graph: Graph | None, is_tested: bool, error: BaseException) -> None:
+        leave_out_our_frames(error)
+        self._births.abandon(backward.state)
+        if is_tested:
+            self._watcher.backward_failed(backward, graph, error)
+        self._context.emit("backward_failed", backward, error)
 
     def _after_nested(self, roots: Sequence[Any], backward: Backward) -> None:
         if self._context.plan.listeners["after_backward"]:

@@ -1,4 +1,4 @@
-"""Torch's bookkeeping round each backward and update computes nothing, so a cheap step keeps it from the mode."""
+"""Torch's bookkeeping round each backward and update computes nothing, so it is kept from the mode."""
 
 from typing import Any
 
@@ -13,22 +13,42 @@ from .dispatch import Mode
 from .patches import Function, Patches
 
 
-def hide_bookkeeping(context: Context, patches: Patches) -> None:
+def hide_profiler_ranges(patches: Patches) -> None:
+    """The mode neither counts nor tests these, so it is always spared them."""
+    for name in ("__enter__", "__exit__"):
+        patches.wrap(torch.autograd.profiler.record_function, name, _without_the_mode, hides_callees=False)
+
+
+def hide_first_gradient(context: Context, patches: Patches) -> None:
+    """Making it is an operation, and has an address wherever operations are counted."""
+
     def around(original: Function) -> Function:
-        def unwatched(*args: Any, **kwargs: Any) -> Any:
-            is_lifted = not is_dynamo_compiling() and mode_count() == 1 and type(mode_at(0)) is Mode
-            mode = pop_mode(None) if is_lifted and context.plan.is_cheap and not context.plan.records_calls else None
+        unwatched = _without_the_mode(original)
+        internals.hide_from_compiler(unwatched, with_callees=False)
+
+        def make_gradients(*args: Any, **kwargs: Any) -> Any:
+            is_hidden = not is_dynamo_compiling() and context.plan.is_cheap and not context.plan.records_calls
             try:
-                return original(*args, **kwargs)
+                return (unwatched if is_hidden else original)(*args, **kwargs)
             except BaseException as error:
                 leave_out_this_frame(error)
                 raise
-            finally:
-                if mode is not None:
-                    push_plain_mode(mode)
 
-        return unwatched
+        return make_gradients
 
-    ranges = torch.autograd.profiler.record_function
-    for owner, name in ((ranges, "__enter__"), (ranges, "__exit__"), internals.MAKE_GRADS):
-        patches.wrap(owner, name, around, hides_callees=False)
+    patches.wrap(*internals.MAKE_GRADS, around, hides_callees=False)
+
+
+def _without_the_mode(original: Function) -> Function:
+    def unwatched(*args: Any, **kwargs: Any) -> Any:
+        mode = pop_mode(None) if not is_dynamo_compiling() and mode_count() == 1 and type(mode_at(0)) is Mode else None
+        try:
+            return original(*args, **kwargs)
+        except BaseException as error:
+            leave_out_this_frame(error)
+            raise
+        finally:
+            if mode is not None:
+                push_plain_mode(mode)
+
+    return unwatched

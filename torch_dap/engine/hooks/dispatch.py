@@ -18,7 +18,7 @@ from ...tensors.values import PLAIN_TYPES
 from ..base.stacks import leave_out_our_frames
 from ..context import Context
 from ..ops.finite import SUMMABLE, is_clean
-from ..ops.table import TABLE, describe, tensors_in
+from ..ops.table import TABLE, OpInfo, describe, tensors_in
 from ..ops.thread_state import ThreadState
 from .deferred import DeferredOperations
 from .devices.kernels import careful_call
@@ -113,11 +113,9 @@ class Mode(internals.DispatchMode):
             if info.scans:
                 try:
                     if type(result) in PLAIN_TYPES and result.dtype in SUMMABLE and info.returns_all_it_writes:
-                        if isfinite(result.sum().item()):
+                        if isfinite(item_of(result.sum())):
                             return result
-                    elif (
-                        type(result) is tuple and info.returns_all_it_writes and _are_finite_numbers(result)
-                    ) or is_clean(info, args, kwargs, result):
+                    elif _are_finite_on_host(info, result) or is_clean(info, args, kwargs, result):
                         return result
                 except Exception:  # Meta and nested tensors, for two. The checks know them, and report real faults.
                     pass
@@ -130,10 +128,14 @@ class Mode(internals.DispatchMode):
         return info.call_on_tensors(args, kwargs)
 
 
-def _are_finite_numbers(results: tuple[Any, ...]) -> bool:
-    """As a loss is, with its total weight. On a device each read would be a wait."""
+def _are_finite_on_host(info: OpInfo, results: Any) -> bool:
+    """The quick way for several results. False proves nothing. On a device each read would be a wait."""
+    if type(results) is not tuple or not info.returns_all_it_writes or info.has_work_space:
+        return False
     for each in results:
-        if type(each) is not Tensor or each.ndim or not each.is_cpu or not isfinite(item_of(each)):
+        if type(each) is not Tensor or not each.is_cpu or each.dtype not in SUMMABLE:
+            return False
+        if not isfinite(item_of(each.sum() if each.ndim else each)):
             return False
     return True
 

@@ -11,7 +11,8 @@ from ..base.import_hooks import when_imported
 from ..base.stacks import leave_out_this_frame
 from ..context import Context
 from ..ops.training import ModuleCall
-from ..rewind.state.objects import ATOMS
+from ..rewind.calls import kind_of_call
+from ..rewind.steady import Steady
 from ..rewind.watcher import Watcher
 from .patches import Function, Patches
 
@@ -22,6 +23,7 @@ class ModuleCallHooks:
     def __init__(self, context: Context, watcher: Watcher) -> None:
         self._context = context
         self._watcher = watcher
+        self._steady = Steady(context, watcher)
 
     def install(self, patches: Patches) -> None:
         patches.wrap(torch.nn.Module, "__call__", self._around_module, hides_callees=False)
@@ -35,28 +37,32 @@ class ModuleCallHooks:
 
     def _around_module(self, original: Function) -> Function:
         context, watcher, thread = self._context, self._watcher, self._context.threads.inside
+        steady = self._steady
 
         def call_outermost(module: Any, args: Any, kwargs: Any) -> Any:
             """Returns what the module's frame needs to go on."""
+            if begun := steady.begin_call(module, original, args, kwargs):
+                thread.is_inside = True
+                return *begun, None, steady.end_call
             if internals.in_backward() or not context.is_running():
                 return None
-            state, plan, call, kept = context.threads.current(), context.plan, None, None
-            if plan.calls_seen is None or not _is_repeat(plan.calls_seen, module, args, kwargs):
+            state, announced, call, kept = context.threads.current(), context.plan.announced, None, None
+            if announced is None or not _is_repeat(announced, module, args, kwargs):
                 call = ModuleCall(state, module, args, kwargs)
                 context.emit("module_called", call)
             if context.plan.keeps_calls or state.log is not None:
                 function = functools.partial(original, module)
                 kept = watcher.begin(state, module, function, args, kwargs, bool(call and call.wants_operations))
             thread.is_inside = kept is not None or not watcher.is_transparent(module)
-            return state, call, kept
+            return state, kept, call, watcher.end
 
         def leave(outermost: Any, result: Any, error: BaseException | None) -> None:
-            state, call, kept = outermost
+            state, kept, call, end = outermost
             thread.is_inside = False
             if kept is not None and error is not None:
                 watcher.abandon(state, kept, error)
             elif kept is not None:
-                watcher.end(state, kept, result)
+                end(state, kept, result)
             if call is not None and error is None:
                 call.result = result
                 context.emit("module_returned", call)
@@ -100,6 +106,7 @@ class ModuleCallHooks:
                 return None, None, state.lift_mode()
             if state.call is not None and not state.call.is_watched:
                 state.call.has_compiled = True
+                return None, None, ()
             return state, watcher.begin(state, compiled, compiled, args, kwargs, False), ()
 
         @functools.wraps(compiled)
@@ -127,20 +134,15 @@ class ModuleCallHooks:
         return call_compiled
 
 
-def _is_repeat(seen: set[object], module: Any, args: Any, kwargs: Any) -> bool:
+def _is_repeat(announced: set[object], module: Any, args: Any, kwargs: Any) -> bool:
     """Whether training has called this module on such tensors since anything else, such as a validation, ran."""
-    if not (torch.is_grad_enabled() and module.__dict__.get("training")):
-        seen.clear()
+    if not (torch.is_grad_enabled() and vars(internals.uncompiled(module)).get("training")):
+        announced.clear()
         return False
-    kind: list[object] = [id(module), type(module)]
     with internals.without_torch_function():
-        for value in (*args, *kwargs.values()):
-            if type(value) is torch.Tensor and not value.is_nested:
-                kind += (value.shape, value.dtype)
-            elif type(value) not in ATOMS:
-                return False
-    if (key := tuple(kind)) in seen:
+        kind, _ = kind_of_call(module, args, kwargs)
+    if kind in announced:
         return True
-    if len(seen) < _MOST_KINDS:
-        seen.add(key)
+    if kind is not None and len(announced) < _MOST_KINDS:
+        announced.add(kind)
     return False

@@ -14,7 +14,7 @@ from ..plan import Plan
 from ..rewind.watcher import Watcher
 from .assignments import watch_assignments
 from .backward import BackwardHooks
-from .bookkeeping import hide_bookkeeping
+from .bookkeeping import hide_first_gradient, hide_profiler_ranges
 from .devices.asserts import AssertHooks
 from .devices.foreign_kernels import ForeignKernelHooks
 from .dispatch import Mode
@@ -101,6 +101,7 @@ class OpMonitor(Monitor):
 
         patches.wrap(torch.inference_mode, "__exit__", around_exit)
         hide_mode_from_profiler(patches)
+        hide_profiler_ranges(patches)
         ForeignKernelHooks(context, self.operations).install(patches)
 
 
@@ -119,7 +120,7 @@ class CallMonitor(Monitor):
 
     def _install(self, patches: Patches) -> None:
         watch_numbers(self._context, self._watcher, patches)
-        hide_bookkeeping(self._context, patches)
+        hide_first_gradient(self._context, patches)
         patches.on_undo(self._asserts.remove)
         ModuleCallHooks(self._context, self._watcher).install_for_compiler(patches)
         # A function that was compiled before the engine began has no wrapper to take the mode off.

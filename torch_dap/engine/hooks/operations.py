@@ -40,7 +40,7 @@ class Operations:
         if not numbers:
             return None
         try:
-            site, name = self._context.sites.here(sys._getframe(1)), info.name
+            site, name = self._context.sites.here(sys._getframe(1).f_back), info.name
             if state.backward_frame is not None and internals.current_node() is not None:
                 operation = Operation(self._context, state, info, (), {})  # A gradient's graph belongs to its forward.
                 site, name = operation.site, operation.forward_op or name

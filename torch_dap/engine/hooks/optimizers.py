@@ -4,6 +4,7 @@ import itertools
 import sys
 import weakref
 from collections.abc import Callable
+from threading import get_ident
 from types import FrameType
 from typing import Any
 
@@ -11,11 +12,19 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from ...tensors.torch_internals import OPTIMIZER_STEP, has_other_step_hooks, hide_from_compiler, leave_compiled_step
+from ...tensors.torch_internals import (
+    OPTIMIZER_STEP,
+    has_other_step_hooks,
+    hide_from_compiler,
+    leave_compiled_step,
+    next_sequence_number,
+)
 from ..base.stacks import leave_out_this_frame
 from ..check import Requires
 from ..context import Context
+from ..ops.thread_state import ThreadState
 from ..ops.training import Update
+from ..rewind.steady import Steady
 from ..rewind.updates import UpdateWatcher
 from ..rewind.watcher import Watcher
 from .devices.graphs import GraphHooks
@@ -29,12 +38,16 @@ class OptimizerHooks:
         self._threads = threads
         self._graphs = GraphHooks(context)
         self._calls, self._watcher = watcher, UpdateWatcher(context, watcher)
+        self._steady = Steady(context, watcher)
         #: Those that call their closure several times, and change the weights in between.
         self._searching: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self.steps_seen = 0
         #: Torch is iterating over its hooks while ours runs, so they cannot be removed then.
         self.is_running = False
-        self._updates: dict[int, Update] = {}
+        #: By thread, the outermost step that has begun, with the `id` of its frame.
+        self._updates: dict[int, tuple[Update, int]] = {}
+        #: By `id` of its frame, the thread of each step that takes the short way.
+        self._steady_updates: dict[int, ThreadState] = {}
 
     def install(self, patches: Patches) -> None:
         hide_from_compiler(OptimizerHooks._before)
@@ -60,7 +73,11 @@ class OptimizerHooks:
         if torch.compiler.is_compiling():
             leave_compiled_step(optimizer)
             return None
-        context = self._context
+        context, frame = self._context, sys._getframe(1)
+        if len(args) == 1 and not kwargs and (state := self._steady.begin_update(optimizer, frame)):
+            self._steady_updates[id(frame)] = state
+            return None
+        self._steady_updates.pop(id(frame), None)  # Left by a step that raised.
         if not context.is_running():
             return None
         state = context.threads.current()
@@ -71,9 +88,11 @@ class OptimizerHooks:
         if callable(closure):
             with context.faults:
                 context.sites.note_closure(closure)
-        if not _is_outermost(sys._getframe(1)):
+        if not _is_outermost(frame):
             return None
-        update = self._updates[state.ident] = Update(context, state, optimizer, closure is not None)
+        update = Update(context, state, optimizer, closure is not None, context.sites.here(frame))
+        self._updates[state.ident] = (update, id(frame))
+        context.history.updates.append((update.site, weakref.ref(optimizer), next_sequence_number()))
         self.is_running = True
         try:
             with context.faults:
@@ -130,20 +149,24 @@ class OptimizerHooks:
     def _after(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if torch.compiler.is_compiling():
             return
-        context = self._context
-        if not _is_outermost(sys._getframe(1)):
+        context, frame = self._context, sys._getframe(1)
+        if (state := self._steady_updates.pop(id(frame), None)) and context.plan.is_steady:
+            self._after_steady(state, optimizer)
+            return
+        update, began_in = self._updates.get(get_ident(), (None, 0))
+        if began_in != id(frame) and not _is_outermost(frame):
             return
         if not context.is_running():
             self._graphs.note_step(optimizer)
             return
-        state = context.threads.current()
+        state = update.state if update and began_in == id(frame) else context.threads.current()
         state.in_optimizer = False
         self.steps_seen += 1
         self.is_running = True
         try:
-            update = self._updates.pop(state.ident, None)
+            update, _ = self._updates.pop(state.ident, (None, 0))
             if update is None or update.optimizer is not optimizer:  # The engine began inside the step.
-                update = Update(context, state, optimizer, has_closure=False)
+                update = Update(context, state, optimizer, False, context.sites.here(frame))
             was_paused = state.paused_mode is not None
             update.was_unwatched = was_paused and update.may_go_unwatched
             if state.call is None and state.backward_frame is None:  # A backward would undo it as its node ends.
@@ -155,6 +178,19 @@ class OptimizerHooks:
             context.emit("after_update", update)
         finally:
             self.count(optimizer)
+            self.is_running = False
+
+    def _after_steady(self, state: ThreadState, optimizer: Optimizer) -> None:
+        context = self._context
+        state.in_optimizer = False
+        state.resume()
+        self.steps_seen += 1
+        self.is_running = True
+        try:
+            with context.faults:
+                context.update_counts.end_unannounced()
+                context.session.clock.optimizer_stepped(optimizer)
+        finally:
             self.is_running = False
 
 

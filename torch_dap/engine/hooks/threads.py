@@ -46,7 +46,7 @@ class Threads:
         return True
 
     def pause(self, state: ThreadState) -> None:
-        is_alone = self._context.plan.is_cheap and internals.mode_count() == 1 and not internals.in_backward()
+        is_alone = internals.mode_count() == 1 and internals.mode_at(0) is state.mode and not internals.in_backward()
         if not torch.is_inference_mode_enabled() and (is_alone or self._can_switch(state, wanted=False)):
             state.pause()
 

@@ -1,6 +1,7 @@
 """With ordinary settings and gradients, torch's commonest optimizers stay far inside float32."""
 
 import math
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -13,21 +14,31 @@ from .finite import SUMMABLE
 LARGEST_GRADIENT = 1e12
 _LARGEST_SETTING = 1e3
 _LEAST_EPS = 1e-15
+_SETTINGS = ("eps", "weight_decay", "dampening", "momentum")
 _KINDS = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
 
 
 def is_bounded(optimizer: Optimizer) -> bool:
     """Whether its step makes only finite values from gradients below `LARGEST_GRADIENT`."""
-    return type(optimizer) in _KINDS and all(map(_is_ordinary, optimizer.param_groups))
-
-
-def _is_ordinary(group: dict[str, Any]) -> bool:
-    if group["params"] and group["params"][0].dtype not in SUMMABLE:
+    if type(optimizer) not in _KINDS:
         return False
-    for size in (group["lr"], group["weight_decay"], group.get("dampening", 0)):
-        if isinstance(size, Tensor) or not abs(size) <= _LARGEST_SETTING:
+    for group in optimizer.param_groups:
+        rate, parameters = group["lr"], group["params"]
+        if isinstance(rate, Tensor) or not abs(rate) <= _LARGEST_SETTING:
             return False
-    for fraction in (*group.get("betas", ()), group.get("momentum", 0)):
-        if isinstance(fraction, Tensor) or not 0 <= fraction < 1:
+        if parameters and parameters[0].dtype not in SUMMABLE:
             return False
-    return bool(_LEAST_EPS <= group.get("eps", 1) < math.inf)
+        if not _are_ordinary(*map(group.get, _SETTINGS), *group.get("betas", ())):
+            return False
+    return True
+
+
+@lru_cache(maxsize=64)
+def _are_ordinary(eps: Any, decay: Any, dampening: Any, *fractions: Any) -> bool:
+    """None stands for a setting that the optimizer does not have."""
+    if any(isinstance(each, Tensor) for each in (eps, decay, dampening, *fractions)):
+        return False
+    are_small = all(abs(size or 0) <= _LARGEST_SETTING for size in (decay, dampening))
+    return (
+        are_small and all(0 <= (each or 0) < 1 for each in fractions) and (eps is None or _LEAST_EPS <= eps < math.inf)
+    )

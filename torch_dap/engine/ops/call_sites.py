@@ -22,7 +22,6 @@ _REMEMBERED_NODES = 1 << 16
 #: In the metadata of a node that one of autograd's own threads may have made.
 MADE_IN_BACKWARD = "torch_dap_made_in_backward"
 _tick = itertools.count().__next__
-_IN_NO_MODULE: tuple[str | None, bool] = (None, False)
 
 
 @dataclass(slots=True)
@@ -38,6 +37,8 @@ class _Shape:
     sites: dict[object, Site]
     #: The depth of the frame of `run_as_if_at`. All else then describes the frames inside it.
     as_if: int | None = None
+    #: Where no module is running, the objects make no difference.
+    only_site: Site | None = None
 
 
 def run_as_if_at(site: Site, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -58,20 +59,19 @@ class Sites:
     def here(self, frame: FrameType | None) -> Site:
         """Equal sites are one object. This runs for every operation that makes an autograd node."""
         frames = []
-        key = []
+        key: list[int] = []
         floor = self._floor
         while frame is not None and (code := frame.f_code) is not floor:
             frames.append(frame)
-            key.append(id(code))
-            key.append(frame.f_lasti)
+            key += id(code), frame.f_lasti
             frame = frame.f_back
         shape = self._shapes.get(tuple(key)) or self._learn(tuple(key), frames)
-        where = _IN_NO_MODULE
+        if shape.only_site is not None:
+            return shape.only_site
         if shape.as_if is not None:
             return self._joined(shape, frames)
-        if shape.calls or shape.method is not None:
-            method = None if shape.method is None else frames[shape.method]
-            where = self._modules.locate([frames[depth] for depth in shape.calls], method, shape.in_checkpoint)
+        method = None if shape.method is None else frames[shape.method]
+        where = self._modules.locate(list(map(frames.__getitem__, shape.calls)), method, shape.in_checkpoint)
         site = shape.sites.get(where)
         if site is None:
             site = shape.sites[where] = Site(shape.stack, *where, shape.in_optimizer, shape.in_checkpoint)
@@ -123,6 +123,8 @@ class Sites:
             self._stacks.clear()
             self._is_module_method.clear()
         shape = self._shapes[key] = _Shape(stack, codes, calls, method, in_optimizer, in_checkpoint, {}, as_if)
+        if as_if is None and method is None and not calls:
+            shape.only_site = Site(stack, None, False, in_optimizer, in_checkpoint)
         return shape
 
     def _is_method(self, frame: FrameType) -> bool:

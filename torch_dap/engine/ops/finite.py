@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from operator import attrgetter, ge
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from ...tensors.devices import is_off_limits
-from ...tensors.torch_internals import item_of, set_grad_enabled, untransformed
+from ...tensors.torch_internals import item_of, norms_of, set_grad_enabled, untransformed
 from ...tensors.values import PLAIN_TYPES, has_all_its_memory, readable, unwrapped
 from .table import OpInfo, tensors_in
 
@@ -17,6 +18,11 @@ INF = POSITIVE_INF | NEGATIVE_INF
 
 #: Dtypes whose plain sum is the cheapest proof of finiteness. That of float16 overflows too easily.
 SUMMABLE = frozenset({torch.float32, torch.float64, torch.bfloat16})
+
+
+_SUMMABLE_KINDS = frozenset((dtype, torch.strided, False, False) for dtype in SUMMABLE)
+_kind_of = attrgetter("dtype", "layout", "is_meta", "is_nested")
+_is_on_host, _size_of = attrgetter("is_cpu"), attrgetter("nbytes")
 
 
 def can_be_nonfinite(tensor: Tensor) -> bool:
@@ -38,6 +44,19 @@ def are_finite_on_host(tensors: Sequence[Tensor]) -> bool:
     return True
 
 
+def are_summable(tensors: Sequence[Tensor]) -> bool:
+    """Whether all can be reduced as they are. It is asked of many at once, so it runs no Python code for each."""
+    if not (tensors and PLAIN_TYPES.issuperset(map(type, tensors))):
+        return False
+    if not _SUMMABLE_KINDS.issuperset(map(_kind_of, tensors)):
+        return False
+    try:
+        room = list(map(UntypedStorage.nbytes, map(Tensor.untyped_storage, tensors)))
+    except RuntimeError:  # Transformed tensors have no storage.
+        return False
+    return all(map(ge, room, map(_size_of, tensors))) and not is_off_limits(tensors[0])  # FSDP frees some.
+
+
 def is_clean(info: OpInfo, args: Any, kwargs: Any, result: Any) -> bool:
     """True proves that all that an operation returned or wrote is finite."""
     if isinstance(result, Tensor) and info.returns_all_it_writes and not can_be_nonfinite(result):
@@ -56,16 +75,32 @@ def sums_of(tensors: Sequence[Tensor]) -> list[Tensor]:
     was_enabled = torch.is_grad_enabled()
     set_grad_enabled(False)  # Cheaper than `no_grad`, or detaching each, and this runs in every step.
     try:
+        if len(tensors) > 2 and all(map(_is_on_host, tensors)) and are_summable(tensors):
+            return list(map(Tensor.sum, tensors))
         for tensor in tensors:
             is_plain = type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided
             is_plain = is_plain and tensor.dtype in SUMMABLE and not (tensor.is_nested or tensor.is_meta)
-            if is_plain and has_all_its_memory(tensor) and not is_off_limits(tensor):
+            if is_plain and has_all_its_memory(tensor) and (tensor.is_cpu or not is_off_limits(tensor)):
                 totals.append(tensor.sum())
             elif (values := _real_values(tensor)) is not None:
                 totals.append(values.sum() if values.dtype in SUMMABLE else values.sum(dtype=torch.float32))
     finally:
         set_grad_enabled(was_enabled)
     return totals
+
+
+def measure(tensors: list[Tensor]) -> list[Tensor]:
+    """The norm of each, left on its device. It is zero for one that cannot be read."""
+    if are_summable(tensors):
+        return list(norms_of(tensors))
+    values = (readable(each) if can_be_nonfinite(each) else None for each in tensors)
+    return [_norm(each) for each in values]
+
+
+def _norm(values: Tensor | None) -> Tensor:
+    if values is None:
+        return torch.zeros((), device="cpu")
+    return torch.linalg.vector_norm(values, dtype=torch.float32 if values.element_size() < 4 else None)  # type: ignore[no-any-return]
 
 
 def kinds_of(tensor: Tensor) -> int:
@@ -124,8 +159,8 @@ def _real_values(tensor: Tensor) -> Tensor | None:
 
 
 def read(scalars: Sequence[Tensor]) -> list[float]:
-    if len(scalars) < 2:
-        return [scalar.item() for scalar in scalars]
+    if len(scalars) < 2 or all(map(_is_on_host, scalars)):
+        return list(map(item_of, scalars))
     devices = [scalar.device for scalar in scalars]
     if devices.count(devices[0]) == len(devices):
         return torch.stack(tuple(scalars)).tolist()

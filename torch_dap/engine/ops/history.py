@@ -1,4 +1,4 @@
-"""How the job came to break, for a report to show: the last losses and gradient norms, and each optimizer's count."""
+"""How the job came to break, for a report to show: the last losses, gradient norms, backwards and updates."""
 
 import math
 import statistics
@@ -14,8 +14,9 @@ from torch.optim import Optimizer
 
 from ...tensors.references import TensorRef, reference_to
 from ..base.hits import History
+from ..base.stacks import Site
 
-_STEPS = 256
+_STEPS, _BACKWARDS = 256, 64
 #: A gradient has grown once it stays this many times above its usual size.
 _GROWTH = 10
 
@@ -27,22 +28,30 @@ class RecentSteps:
         self._norms: deque[tuple[int, Sequence[TensorRef], array[float]]] = deque(maxlen=_STEPS)
         self._ids: list[int] = []
         self._owners: Sequence[TensorRef] = ()
+        #: Each backward that freed its graph, with its step. Last comes the number of the next autograd node.
+        self.backwards: deque[tuple[Site, int, int]] = deque(maxlen=_BACKWARDS)
+        self.updates: deque[tuple[Site, weakref.ref[Optimizer], int]] = deque(maxlen=_STEPS)
 
     def clear(self) -> None:
+        self.updates.clear()
         self._losses.clear()
         self._norms.clear()
 
     def note_loss(self, step: int, loss: float) -> None:
-        _note(self._losses, (step, loss))
+        """Of a step with several backwards, the last one stands."""
+        if self._losses and self._losses[-1][0] == step:
+            self._losses.pop()
+        self._losses.append((step, loss))
 
     def note_norms(self, step: int, leaves: list[Tensor], norms: list[float]) -> None:
-        if (ids := list(map(id, leaves))) != self._ids:
+        """With no leaves, there is one norm for all gradients together."""
+        if not norms:
+            return
+        if leaves and (ids := list(map(id, leaves))) != self._ids:
             self._ids, self._owners = ids, [reference_to(leaf) for leaf in leaves]
-        _note(self._norms, (step, self._owners, array("d", norms)))
-
-    def note_joint_norm(self, step: int, norm: float) -> None:
-        """Where each gradient's own has not been taken."""
-        _note(self._norms, (step, (), array("d", (norm,))))
+        if self._norms and self._norms[-1][0] == step:
+            self._norms.pop()
+        self._norms.append((step, self._owners if leaves else (), array("d", norms)))
 
     def summary(self, name_of: Callable[[Tensor], str | None]) -> History | None:
         if len(self._losses) < 2 and len(self._norms) < 2:
@@ -75,6 +84,10 @@ class UpdateCounts:
     def __init__(self) -> None:
         self._counts: weakref.WeakKeyDictionary[Any, _Count] = weakref.WeakKeyDictionary()
         self._latest: Callable[[], Any] = lambda: None
+        #: The latest one's count, and the `id` of its state, which loading replaces.
+        self._count, self._state = _Count(), 0
+        #: The steps, of any optimizer, that sent no event.
+        self.unannounced = 0
 
     def clear(self) -> None:
         self._latest = lambda: None
@@ -88,12 +101,17 @@ class UpdateCounts:
     def optimizers(self) -> list[Optimizer]:
         return [each for each in self._counts if isinstance(each, Optimizer)]
 
+    def goes_on(self, optimizer: Optimizer) -> bool:
+        """True where `begin` would learn nothing."""
+        return self._latest() is optimizer and id(optimizer.state) == self._state
+
     def begin(self, optimizer: Optimizer, read: Callable[[Any], int | None]) -> None:
         """`read` is seldom called, since the counter may be on a device."""
         if self._latest() is not optimizer:
             self._counts.setdefault(optimizer, _Count())
             self._latest = weakref.ref(optimizer)
         count, state = self._counts[optimizer], next(iter(optimizer.state.values()), None)
+        self._count, self._state = count, id(optimizer.state)
         counter = state.get("step") if isinstance(state, dict) else None
         if isinstance(counter, Tensor):
             if count.counter is not reference_to(counter):
@@ -104,15 +122,12 @@ class UpdateCounts:
         elif type(counter) is int:
             count.steps = max(counter, count.steps)
 
+    def end_unannounced(self) -> None:
+        self._count.steps += 1
+        self.unannounced += 1
+
     def end(self, optimizer: object) -> None:
-        (self._counts.get(optimizer) or self._counts.setdefault(optimizer, _Count())).steps += 1
-
-
-def _note(entries: deque, entry: tuple) -> None:  # type: ignore[type-arg]
-    """Of a step with several backwards, the last one stands."""
-    if entries and entries[-1][0] == entry[0]:
-        entries.pop()
-    entries.append(entry)
+        (self._count if self._latest() is optimizer else self._counts.setdefault(optimizer, _Count())).steps += 1
 
 
 def _growth_of(norms: list[tuple[int, float]]) -> tuple[int, float] | None:

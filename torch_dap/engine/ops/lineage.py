@@ -6,10 +6,12 @@ The records hang on the tensor's storage, and hold no tensor. So they die with i
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
+from torch.nn import Parameter
 
 from ...tensors.values import PLAIN_TYPES
 from ..base.session import Session
@@ -19,8 +21,10 @@ from .table import OpInfo, Role
 from .thread_state import ThreadState
 
 _ATTRIBUTE = "_torch_dap_made"
-#: Older records forget their parents, unless they are of a site's first pass.
-_MOST_LINKED = 1 << 14
+_ADMIT = Role.ADMIT
+#: Records forget their parents after so many later records or steps, unless they are of a site's first pass.
+_MOST_LINKED, _MOST_STEPS = 1 << 14, 8
+_FORGOTTEN_TOGETHER = 64
 _MOST_ANCESTORS = 2000
 _MOST_IN_A_FIRST_PASS, _MOST_SITES = 8, 20_000
 _MOST_VIEWS, _MOST_OF_A_LIST, _MOST_OF_A_CALL = 16, 8, 16
@@ -42,6 +46,7 @@ class Made:
         site: Site | None = None,
         step: int = -1,
         parents: "list[Made] | None" = None,
+        took_graph: Literal["on", "off"] | None = None,
     ) -> None:
         self.shape, self.dtype, self.device = shape, dtype, device
         self.op, self.site, self.step = op, site, step
@@ -50,7 +55,7 @@ class Made:
         #: The unwatched call that it came out of, and its position among the outputs, until a rerun has shown more.
         self.returned_by: tuple[object, int] | None = None
         #: Some operand required a gradient. It is "off" where gradients were switched off.
-        self.took_graph: Literal["on", "off"] | None = None
+        self.took_graph = took_graph
 
     def take_past_of(self, other: "Made") -> None:
         self.op, self.site, self.step, self.parents = other.op, other.site, other.step, other.parents
@@ -60,12 +65,12 @@ class Made:
 def made(tensor: Tensor) -> Made:
     """An empty record for a tensor that was not seen being made. Raises RuntimeError for one with no storage."""
     key, members = (tensor.shape, tensor.dtype), tensor.untyped_storage().__dict__
-    try:
-        return members[_ATTRIBUTE][key]  # type: ignore[no-any-return]
-    except KeyError:
-        record = Made(*key, tensor.device)
-        _keep(members.setdefault(_ATTRIBUTE, {}), key, record)
-        return record
+    views: dict[object, Made] | None = members.get(_ATTRIBUTE)
+    if views is None:
+        views = members[_ATTRIBUTE] = {key: Made(*key, tensor.device)}
+    elif key not in views:
+        _keep(views, key, Made(*key, tensor.device))
+    return views[key]
 
 
 def allocation_of(storage: torch.UntypedStorage) -> Made | None:
@@ -85,22 +90,45 @@ class Lineage:
         self._clock = session.clock
         self._sites = sites
         self._linked: deque[Made] = deque()
+        self._most_linked = _FORGOTTEN_TOGETHER
         #: What each site made in the first step in which it ran.
         self.first_passes: dict[Site, list[Made]] = {}
 
     def note(self, state: ThreadState, info: OpInfo, args: Any, result: Any, site: Site | None) -> None:
         """Leaves out backward and the optimizer. `site` is the live one, if it has been taken."""
-        if state.backward_frame is not None or (state.in_optimizer and not torch.is_grad_enabled()):
+        if state.backward_frame is not None or (state.in_optimizer and not is_grad_enabled()):
             return
         try:
             if type(result) in PLAIN_TYPES:
-                if not (info.writes and result.is_floating_point()):
-                    self._note(state, info, args, result, site)
+                if info.writes and result.is_floating_point():
+                    return
+                if info.is_view and args and type(args[0]) is Parameter and _is_known_view(result, site):
+                    return
+                results = (result,)
             elif type(result) in (tuple, list) and not info.is_paired:
-                site = site or self._sites.here(sys._getframe(1))
-                for each in result[:_MOST_OF_A_LIST]:
-                    if type(each) in PLAIN_TYPES:
-                        self._note(state, info, args, each, site)
+                results, site = result[:_MOST_OF_A_LIST], site or self._sites.here(sys._getframe(1))
+            else:
+                return
+            parents, has_graph = [], False
+            for arg in () if info.role is _ADMIT else args:
+                if type(arg) in PLAIN_TYPES:
+                    parents.append(made(arg))
+                    has_graph = has_graph or arg.requires_grad
+                elif type(arg) is list and arg and type(arg[0]) is not int:
+                    parents += [made(each) for each in arg[:_MOST_OF_A_LIST] if type(each) in PLAIN_TYPES]
+            if site is None and (state.count < _EARLY_OPERATIONS or info.writes or _is_notable(result, parents)):
+                site = self._sites.here(sys._getframe(1))
+            took_graph: Any = ("on" if is_grad_enabled() else "off") if has_graph else None
+            for each in results:
+                if type(each) in PLAIN_TYPES:
+                    key = shape, dtype = each.shape, each.dtype
+                    record = Made(shape, dtype, each.device, info.name, site, self._clock.step, parents, took_graph)
+                    members = each.untyped_storage().__dict__
+                    if _ATTRIBUTE in members:
+                        self._note_beside(members[_ATTRIBUTE], record, info, bool(args) and each is args[0])
+                    else:
+                        members[_ATTRIBUTE] = {key: record}
+                    self._link(record)
         except RuntimeError:  # Sparse, nested and transformed tensors have no storage or no shape.
             pass
         except Exception as error:
@@ -108,70 +136,59 @@ class Lineage:
 
     def note_call(self, call: object, name: str, site: Site, inputs: list[Tensor], outputs: list[Tensor]) -> None:
         """A call that ran without the mode counts as one operation."""
-        parents = [record for each in inputs[:_MOST_OF_A_LIST] if (record := record_of(each))]
+        parents = list(filter(None, map(record_of, inputs[:_MOST_OF_A_LIST])))
         for position, output in enumerate(outputs[:_MOST_OF_A_CALL]):
             record = record_of(output)
             if record is not None and record.site is None and record not in parents:
                 record.op, record.site, record.step, record.parents = name, site, self._clock.step, parents
                 record.returned_by = (call, position)
-                self._queue(record)
+                self._linked.append(record)
+        if len(self._linked) > self._most_linked:
+            self._forget_old()
 
-    def _note(self, state: ThreadState, info: OpInfo, args: Any, result: Tensor, site: Site | None) -> None:
-        if info.is_view and args and type(args[0]) is torch.nn.Parameter:
-            known = result.untyped_storage().__dict__.get(_ATTRIBUTE, {}).get((result.shape, result.dtype))
-            if known is not None and known.site is site:  # As a layer's weight is transposed in each step.
-                return
-        parents, has_graph = [], False
-        for arg in () if info.role is Role.ADMIT else args:
-            if type(arg) in PLAIN_TYPES:
-                parents.append(made(arg))
-                has_graph |= arg.requires_grad
-            elif type(arg) is list:
-                parents += [made(each) for each in arg[:_MOST_OF_A_LIST] if type(each) in PLAIN_TYPES]
-        key = shape, dtype = result.shape, result.dtype
-        device = result.device
-        if site is None and (
-            state.count < _EARLY_OPERATIONS
-            or info.writes
-            or not parents
-            or (parents[0].shape, parents[0].dtype, parents[0].device) != (shape, dtype, device)
-            or shape.numel() > _SMALL
-        ):
-            site = self._sites.here(sys._getframe(1))
-        record = Made(shape, dtype, device, info.name, site, self._clock.step, parents)
-        if has_graph:
-            record.took_graph = "on" if torch.is_grad_enabled() else "off"
-        members = result.untyped_storage().__dict__
-        views = members.get(_ATTRIBUTE)
-        if views is None:
-            members[_ATTRIBUTE] = {key: record}
-        elif info.writes:  # Whole numbers may be indices, whose values matter.
+    def _note_beside(self, views: dict[object, Made], record: Made, info: OpInfo, is_its_operand: bool) -> None:
+        """Its storage has records already."""
+        key = (record.shape, record.dtype)
+        if info.writes:  # Whole numbers may be indices, whose values matter.
             for each, old in list(views.items()):
-                views[each] = self._link(Made(old.shape, old.dtype, device, info.name, site, record.step, [old]))
-        elif key != next(iter(views)) or info.role is Role.ADMIT:  # A view must not hide what made its memory.
-            if args and result is args[0] and parents:  # As by `unsqueeze_`, after which its old shape is gone.
+                views[each] = Made(old.shape, old.dtype, record.device, info.name, record.site, record.step, [old])
+                self._link(views[each])
+        elif key != next(iter(views)) or info.role is _ADMIT:  # A view must not hide what made its memory.
+            if is_its_operand and record.parents:  # As by `unsqueeze_`, after which its old shape is gone.
                 record.parents = [next(iter(views.values()))]
             _keep(views, key, record)
-        self._link(record)
 
-    def _link(self, record: Made) -> Made:
+    def _link(self, record: Made) -> None:
         site, passes = record.site, self.first_passes
-        if site is not None and not self._session.is_rewinding:
-            first = passes.get(site)
-            if first is None and len(passes) < _MOST_SITES:
-                passes[site] = [record]
-                return record
-            if first and first[0].step == record.step and len(first) < _MOST_IN_A_FIRST_PASS:
-                first.append(record)
-                return record
-        return self._queue(record)
+        first = passes.get(site)  # type: ignore[arg-type]
+        if first is None:
+            is_first = len(passes) < _MOST_SITES
+        else:
+            is_first = first[0].step == record.step and len(first) < _MOST_IN_A_FIRST_PASS
+        if is_first and site is not None and not self._session.is_rewinding:
+            passes.setdefault(site, []).append(record)
+            return
+        self._linked.append(record)
+        if len(self._linked) > self._most_linked:
+            self._forget_old()
 
-    def _queue(self, record: Made) -> Made:
-        linked = self._linked
-        linked.append(record)
-        if len(linked) > _MOST_LINKED:
-            linked.popleft().parents = None
-        return record
+    def _forget_old(self) -> None:
+        linked, oldest = self._linked, self._clock.step - _MOST_STEPS
+        with suppress(IndexError):  # Another thread has emptied it.
+            while len(linked) > _MOST_LINKED or linked[0].step < oldest:
+                linked.popleft().parents = None
+        self._most_linked = len(linked) + _FORGOTTEN_TOGETHER
+
+
+def _is_known_view(view: Tensor, site: Site | None) -> bool:
+    """As a layer's weight is transposed in each step."""
+    known = view.untyped_storage().__dict__.get(_ATTRIBUTE, {}).get((view.shape, view.dtype))
+    return known is not None and known.site is site
+
+
+def _is_notable(result: Tensor, parents: list[Made]) -> bool:
+    first = (parents[0].shape, parents[0].dtype, parents[0].device) if parents else None
+    return first != (result.shape, result.dtype, result.device) or result.numel() > _SMALL
 
 
 def _keep(views: dict[object, Made], key: object, record: Made) -> None:

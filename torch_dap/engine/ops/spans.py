@@ -4,27 +4,19 @@ A model makes the same nodes each time, so the node is looked up by its position
 """
 
 from collections import deque
-from dataclasses import dataclass
 from typing import Any
 
-from ...tensors.torch_internals import sequence_number_of
+from ...tensors.torch_internals import next_sequence_number, sequence_number_of
 from ..base.stacks import Site
 from .call_sites import ForwardSites, is_named_after
 
 #: The site and operation of each node of a watched run, by the site of the call and the number of its nodes.
 Layouts = dict[tuple[Site, int], list[tuple[Site, str] | None]]
-_MOST_SPANS, _MOST_LAYOUTS = 4096, 16
+_MOST_SPANS, _MOST_LAYOUTS = 1024, 16
 
 
-@dataclass(slots=True)
-class Span:
-    """The nodes of one call are numbered from the first up to the end."""
-
-    first: int
-    end: int
-    site: Site
-    name: str
-    layouts: Layouts
+#: A call's nodes, numbered from a first up to an end, and its site, name and layouts. One is made for every call.
+Span = tuple[int, int, Site, str, Layouts]
 
 
 class Spans:
@@ -34,29 +26,31 @@ class Spans:
         self._spans: deque[Span] = deque(maxlen=_MOST_SPANS)
 
     def add(self, span: Span) -> None:
-        if span.first < span.end:
+        if span[0] < span[1]:
             self._spans.append(span)
 
     def forward_of(self, node: Any) -> tuple[Site, str] | None:
         """Where no watched run fits, the call itself is named."""
         number = sequence_number_of(node)
-        span = next((each for each in reversed(self._spans) if each.first <= number), None)
-        if span is None or number >= span.end:
+        span = next((each for each in reversed(self._spans) if each[0] <= number), None)
+        if span is None or number >= span[1]:
             return None
-        if layout := span.layouts.get((span.site, span.end - span.first)):
-            return layout[number - span.first] or (span.site, span.name)
+        first, end, site, name, layouts = span
+        if layout := layouts.get((site, end - first)):
+            return layout[number - first] or (site, name)
         # It raised half way, or took another branch.
-        for layout in (each for (site, _), each in reversed(span.layouts.items()) if site is span.site):
-            for position in (number - span.first, len(layout) - (span.end - number)):
+        for layout in (each for (other, _), each in reversed(layouts.items()) if other is site):
+            for position in (number - first, len(layout) - (end - number)):
                 made = layout[position] if 0 <= position < len(layout) else None
                 if made and is_named_after(node, made[1]):
                     return made
-        return span.site, span.name
+        return site, name
 
 
-def learn_layout(span: Span, sites: ForwardSites | None) -> None:
-    """From a call that ran under the mode."""
-    if sites and span.first < span.end:
-        span.layouts[span.site, span.end - span.first] = [sites.get(number) for number in range(span.first, span.end)]
-        if len(span.layouts) > _MOST_LAYOUTS:
-            del span.layouts[next(iter(span.layouts))]
+def learn_layout(layouts: Layouts, site: Site, first: int, sites: ForwardSites | None) -> None:
+    """From a call that has just run under the mode."""
+    end = next_sequence_number()
+    if sites and first < end:
+        layouts[site, end - first] = [sites.get(number) for number in range(first, end)]
+        if len(layouts) > _MOST_LAYOUTS:
+            del layouts[next(iter(layouts))]

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
+from operator import attrgetter
 from typing import Any, TypeVar
 
 from torch import Tensor
@@ -14,11 +16,13 @@ from ..base.hits import Offer
 from ..base.scope import Scope
 from ..base.stacks import Site
 from .facts import GradientFacts, ParameterFacts, UpdateFacts
+from .finite import measure, read
 from .program import Program
 from .table import tensors_in
 from .thread_state import ThreadState
 
 _Facts = TypeVar("_Facts", bound=ParameterFacts)
+_GRADIENT = attrgetter("grad")
 
 
 @dataclass(eq=False)
@@ -42,9 +46,11 @@ class ModuleCall:
 class Backward:
     """An outermost `backward` or `autograd.grad`."""
 
-    def __init__(self, program: Program, state: ThreadState, roots: Sequence[Any], accumulates: bool) -> None:
+    def __init__(
+        self, program: Program, state: ThreadState, roots: Sequence[Any], accumulates: bool, site: Site
+    ) -> None:
         self._program = program
-        self.state = state
+        self.state, self.site = state, site
         #: Tensors, or edges of the graph.
         self.roots = roots
         #: False for `autograd.grad`, which leaves `.grad` alone.
@@ -92,9 +98,11 @@ class Backward:
 class Update:
     """An outermost step of an optimizer."""
 
-    def __init__(self, program: Program, state: ThreadState, optimizer: Optimizer, has_closure: bool) -> None:
+    def __init__(
+        self, program: Program, state: ThreadState, optimizer: Optimizer, has_closure: bool, site: Site
+    ) -> None:
         self._program = program
-        self.state = state
+        self.state, self.site = state, site
         self.optimizer = optimizer
         #: Forward and backward then run inside the step, after `before_update`.
         self.has_closure = has_closure
@@ -109,11 +117,17 @@ class Update:
 
     @property
     def parameters(self) -> list[Tensor]:
-        return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+        return list(chain.from_iterable(group["params"] for group in self.optimizer.param_groups))
 
     @property
     def with_gradients(self) -> list[Tensor]:
         return [parameter for parameter in self.parameters if parameter.grad is not None]
+
+    @once
+    def gradient_norms(self) -> tuple[list[Tensor], list[float]]:
+        """The parameters that have a gradient, and its norm. It waits for their device."""
+        parameters = self.with_gradients
+        return parameters, read(measure(list(map(_GRADIENT, parameters))))
 
     def keep_weights(self, leave_out: Collection[int] = ()) -> None:
         """Call it in `before_update` to have `changes` afterwards. A parameter left out, by `id`, gets no `before`."""

@@ -1,7 +1,6 @@
 """Cheap watching of backward: which nodes run under the mode, and the one test of its loss and gradients."""
 
 import math
-import sys
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -11,9 +10,8 @@ from torch import Tensor
 from ...tensors import torch_internals as internals
 from ..context import Context
 from ..ops.call_sites import run_as_if_at
-from ..ops.finite import all_finite, kinds_of_each
+from ..ops.finite import all_finite, kinds_of_each, measure
 from ..ops.training import Backward
-from .gradients import measure, norms_on_host
 from .graph import Graph
 from .step_log import StepLog
 from .watcher import Watcher
@@ -69,7 +67,6 @@ class BackwardWatcher:
         leaves: list[Tensor] = []
         gradients: list[Tensor] = []
         flags: list[Tensor] = []
-        values = None
         with context.shield():
             if backward.accumulates:
                 callees = frozenset(call.callee for call in (graph.reached if graph else [inner] if inner else ()))
@@ -79,20 +76,14 @@ class BackwardWatcher:
                 gradients = [result for result in results if result is not None]
             losses = [*backward.losses[:1], *([] if backward.unscaled_loss is None else [backward.unscaled_loss])]
             losses = [loss for loss in losses if type(loss) is Tensor and loss.is_floating_point() and not loss.is_meta]
-            is_on_host = graph is not None and not self._watcher.has_device
-            joint = self._updates.joint_norm(gradients) if is_on_host and backward.accumulates else None
-            if joint is not None and len(losses) == 1 and math.isfinite(loss := internals.item_of(losses[0])):
-                context.history.note_loss(context.session.step, loss)
-                context.history.note_joint_norm(context.session.step, joint)
+            is_on_host = graph is not None and backward.accumulates and not self._watcher.has_device
+            if is_on_host and len(losses) == 1 and self.pass_on_host(losses[0], leaves, gradients):
                 return
-            if is_on_host and (values := norms_on_host(gradients)) is not None:
-                values += map(internals.item_of, losses)
-            else:
-                flags = [*measure(gradients), *(loss.detach().reshape(()) for loss in losses)]
+            flags = [*measure(gradients), *(loss.detach().reshape(()) for loss in losses)]
             if graph is not None and graph.is_second_order:
                 uses = {} if backward.accumulates else {id(each): state.log.encoded(each) for each in gradients}
                 backward.memo[self] = (state.log.so_far(), uses)
-        step, site = context.session.step, context.sites.here(sys._getframe(1)) if backward.is_deferred else None
+        step, site = context.session.step, backward.site if backward.is_deferred else None
 
         def answer(values: list[float]) -> None:
             norms, losses = values[: len(leaves)], values[len(leaves) :]
@@ -105,13 +96,22 @@ class BackwardWatcher:
                 explain = partial(self._explain_backward, backward, graph, inner, leaves, gradients)
                 run_as_if_at(site, explain, (), {}) if site else explain()
 
-        if values is not None:
-            with context.faults:
-                answer(values)
-        elif flags:
+        if flags:
             self._watcher.test(state, flags, answer, graph.kept() if graph and state.defers else [], always=True)
         if not self._leaves.has_optimizer:  # The weights are about to be changed by hand.
             self._watcher.settle(state)
+
+    def pass_on_host(self, loss: Tensor, leaves: list[Tensor], gradients: list[Tensor]) -> bool:
+        """The quick test, of one unscaled loss. False leaves everything to the thorough one."""
+        value, norms = internals.item_of(loss), self._updates.norms_on_host(gradients)
+        if norms is None or not math.isfinite(sum(norms, value)):
+            return False
+        if has_each := len(norms) == len(leaves):
+            self._updates.note_norms(norms)
+        history, step = self._context.history, self._context.session.clock.step
+        history.note_loss(step, value)
+        history.note_norms(step, leaves if has_each else [], norms)
+        return True
 
     def backward_failed(self, backward: Backward, graph: Graph | None, error: BaseException) -> None:
         if backward.state.mode is not None and self._watcher.failures.is_worth_reruns(error):

@@ -69,6 +69,16 @@ class Callee:
         self._debt -= self._debt > 0
         return not count & (count - 1) and (count < 2 or count.bit_length() % 2 == 1)
 
+    def count_plain_call(self) -> bool:
+        """Counts a call in training, if it changes nothing but random generators and is not one to learn from."""
+        count = self._counts.get((True, True), 0)
+        if not count & (count - 1) or self._debt or self.is_transparent or self.obstacle or self.devices:
+            return False
+        if self.changes or self.overwrites or self.overwrites_arguments or self.buffers:
+            return False
+        self._counts[True, True] = count + 1
+        return True
+
     def count_in_step(self, step: int) -> int:
         self._calls_in_step = (step, self._calls_in_step[1] + 1 if self._calls_in_step[0] == step else 1)
         return self._calls_in_step[1]

@@ -1,7 +1,7 @@
 """A call, with all that is needed to run it again."""
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -42,6 +42,9 @@ class KeptCall:
     seed: int | None = None
     #: Its autograd nodes are numbered from the first up to the end.
     first_node = end_node = 0
+    #: The nodes that its gradients go on to.
+    sources: Sequence[Any] = ()
+    step = 0
 
     def __init__(
         self, callee: Callee, target: Any, function: Callable[..., Any], args: Any, kwargs: Any, site: Site
@@ -59,7 +62,6 @@ class KeptCall:
         self.before: list[tuple[Any, Contents]] = []
         #: By `id`, tensors that have been overwritten since it began, with their values from then.
         self.copies: dict[int, tuple[Tensor, Tensor]] = {}
-        self.step = 0
 
     def begin(self, has_grad: bool) -> None:
         callee, values = self.callee, (*self.args, *self.kwargs.values())
@@ -86,7 +88,6 @@ class KeptCall:
         if callee.overwrites_arguments:
             for tensor in self.inputs:
                 self.preserve(tensor)
-        #: The nodes that its gradients go on to.
         self.sources = [tensor.grad_fn for tensor in self.inputs if tensor.grad_fn is not None]
         self.first_node = next_sequence_number()
 
@@ -102,19 +103,22 @@ class KeptCall:
 
     def end(self, result: Any) -> list[Tensor]:
         """Returns its outputs."""
-        self.end_node = next_sequence_number()
         self.learn()
         outputs = self.outputs_of(result, self.before)
-        for position, output in enumerate(outputs):
-            node = output.grad_fn
-            if node is not None and self.first_node <= (number := sequence_number_of(node)) < self.end_node:
-                self.edges[number, output.output_nr] = position
+        self.note_edges(outputs)
         # With its graph, the state from the call before would keep that call, and so on without end.
         for _, contents in self.before:
             for key, value in contents.items():
                 if isinstance(value, Tensor) and value.grad_fn is not None and _was_replaced(value, self.before, key):
                     contents[key] = value.detach()
         return outputs
+
+    def note_edges(self, outputs: list[Tensor]) -> None:
+        self.end_node = next_sequence_number()
+        for position, output in enumerate(outputs):
+            node = output.grad_fn
+            if node is not None and self.first_node <= (number := sequence_number_of(node)) < self.end_node:
+                self.edges[number, output.output_nr] = position
 
     def preserve(self, tensor: object) -> None:
         if isinstance(tensor, Tensor) and id(tensor) not in self.copies and unwrapped(tensor) is not None:
@@ -134,6 +138,19 @@ class KeptCall:
         return [each for each in found if isinstance(each, Tensor)]
 
 
+def kind_of_call(module: Module, args: Any, kwargs: Any) -> tuple[object, list[Tensor]]:
+    """What a repeat would have in common with it, and its tensors. None where it has other objects as arguments."""
+    kind: list[object] = [id(module), type(module)]
+    tensors = []
+    for value in (*args, *kwargs.values()) if kwargs else args:
+        if type(value) is Tensor and not value.is_nested:
+            kind += value.shape, value.dtype
+            tensors.append(value)
+        elif type(value) not in ATOMS:
+            return None, []
+    return tuple(kind), tensors
+
+
 def _was_replaced(value: Tensor, before: list[tuple[Any, Contents]], key: object) -> bool:
     return all((contents_of(thing) or {}).get(key) is not value for thing, then in before if then.get(key) is value)
 
@@ -150,6 +167,9 @@ class LiveCalls:
 
     def __iter__(self) -> Iterator[KeptCall]:
         return iter(list(self._calls))
+
+    def newest(self) -> KeptCall | None:
+        return next(reversed(self._calls), None)
 
     def add(self, call: KeptCall, outputs: list[Tensor]) -> None:
         calls, token, key = self._calls, _Token(), weakref.ref(call)

@@ -12,7 +12,7 @@ from ...tensors import devices
 from ...tensors import torch_internals as internals
 from ..context import Context
 from ..ops.lineage import Made, ancestors, record_of
-from ..ops.spans import Span, learn_layout
+from ..ops.spans import learn_layout
 from ..ops.thread_state import ThreadState
 from ..ops.training import Backward
 from .calls import KeptCall
@@ -42,17 +42,16 @@ class Failures:
 
     def note(self, state: ThreadState, call: KeptCall, outputs: list[Tensor]) -> None:
         """Each call, once it has returned or raised. Call it inside a shield."""
-        span = _span_of(call, call.first_node)
+        callee = call.callee
         if call.is_watched:
-            learn_layout(span, state.forward_sites)
+            learn_layout(callee.layouts, call.site, call.first_node, state.forward_sites)
             return
-        if call.has_compiled:
-            span.layouts = {}
-        state.spans.add(span)
+        layouts = {} if call.has_compiled else callee.layouts
+        state.spans.add((call.first_node, internals.next_sequence_number(), call.site, callee.name, layouts))
         if outputs:
             past = PastCall(call)
             self._recent.append((state, past))
-            self._context.lineage.note_call(weakref.ref(past), call.callee.name, call.site, call.inputs, outputs)
+            self._context.lineage.note_call(weakref.ref(past), callee.name, call.site, call.inputs, outputs)
 
     def is_worth_reruns(self, error: BaseException) -> bool:
         if not isinstance(error, Exception) or getattr(error, "reaches_program", False):
@@ -137,7 +136,7 @@ class Failures:
         with context.session.rewinding(), context.faults, suppress(CannotRerun), rerun.isolated():
             try:
                 rerun.forward(keeps_graph)
-                learn_layout(_span_of(call, rerun.first_node), state.forward_sites)
+                learn_layout(call.callee.layouts, call.site, rerun.first_node, state.forward_sites)
                 then(rerun)
                 return False
             except (NeedsGraph, Exception) as again:
@@ -148,10 +147,6 @@ class Failures:
                     return True
         # `torch.func` refuses hooks on saved tensors, too.
         return not keeps_graph and self._run(state, call, then, error, keeps_graph=True)
-
-
-def _span_of(call: KeptCall, first: int) -> Span:
-    return Span(first, internals.next_sequence_number(), call.site, call.callee.name, call.callee.layouts)
 
 
 def _is_same(again: BaseException, error: BaseException, call: KeptCall, has_graph: bool) -> bool:

@@ -14,7 +14,7 @@ from ...tensors import torch_internals as internals
 from .calls import Edge, KeptCall
 
 #: These divide by nothing but a count, so after a finite forward they make finite gradients, and raise nothing.
-_BOUNDED = frozenset(
+BOUNDED = frozenset(
     f"{name}Backward{variant}"
     for name in """NllLoss NllLoss2D LogSoftmax Mean Sum Add Sub Neg Abs View UnsafeView T Transpose Permute Slice
     Select Squeeze Unsqueeze Clone""".split()  # noqa: SIM905
@@ -74,7 +74,7 @@ class Graph:
 
         `is_ordinary` says that all values are known to be finite, and that the loss is not scaled.
         """
-        is_needed = not (is_ordinary and _BOUNDED.issuperset([type(node).__name__ for node in self._between]))
+        is_needed = not (is_ordinary and BOUNDED.issuperset([type(node).__name__ for node in self._between]))
         for node, feeds in self._between.items():
             if is_needed:
                 self._handles.append(node.register_prehook(partial(_push, mode)))

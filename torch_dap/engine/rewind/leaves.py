@@ -1,8 +1,11 @@
 """The tensors that a backward gives gradients to. A walk of each graph would cost too much, so they are learnt."""
 
 import weakref
-from collections.abc import Iterable, Sequence
-from operator import attrgetter, itemgetter
+from collections.abc import Sequence
+from itertools import compress
+from operator import attrgetter, call, itemgetter
+from types import NoneType
+from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -14,6 +17,7 @@ from .callees import Callee
 
 _MOST_COMBINATIONS = 64
 _PARAMETERS, _LESSONS = itemgetter("params"), attrgetter("lessons")
+_GRADIENT, _GETTER = attrgetter("grad"), attrgetter("get")
 
 
 class Leaves:
@@ -28,24 +32,26 @@ class Leaves:
     def has_optimizer(self) -> bool:
         return bool(self._optimizers)
 
+    def knows(self, optimizer: Optimizer) -> bool:
+        return self._optimizers.get(optimizer) == sum(map(len, map(_PARAMETERS, optimizer.param_groups)))
+
     def note_optimizer(self, optimizer: Optimizer) -> None:
         """New parameters may belong to new layers, so graphs are walked again."""
-        count = sum(map(len, map(_PARAMETERS, optimizer.param_groups)))
-        if self._optimizers.get(optimizer) != count:
-            self._optimizers[optimizer] = count
+        if not self.knows(optimizer):
+            self._optimizers[optimizer] = sum(map(len, map(_PARAMETERS, optimizer.param_groups)))
             self._known.clear()
 
     def with_gradients(
         self, backward: Backward, callees: frozenset[Callee], between: Sequence[Tensor]
     ) -> tuple[list[Tensor], list[Tensor]]:
         """`callees` are those that ran unwatched, and `between` the leaves that were found outside them."""
-        candidates: Iterable[Tensor] = backward.parameters if not callees else self._of(backward, callees, between)
-        leaves, gradients = [], []
-        for leaf in candidates:
-            if (gradient := leaf.grad) is not None:
-                leaves.append(leaf)
-                gradients.append(gradient)
-        return leaves, gradients
+        return _with_gradients(self._of(backward, callees, between) if callees else backward.parameters)
+
+    def known_with_gradients(self, callee: Callee) -> tuple[list[Tensor], list[Tensor]] | None:
+        """For a backward that reaches only this. None if its graph has to be walked."""
+        then, known = self._known.get(frozenset((callee,))) or (None, {})
+        leaves: list[Any] = list(map(call, map(_GETTER, known)))
+        return None if then != callee.lessons or NoneType in map(type, leaves) else _with_gradients(leaves)
 
     def newly_bad(self, bad: list[tuple[Tensor, Tensor]]) -> list[tuple[Tensor, Tensor]]:
         """A layer that this backward did not reach may still hold a bad gradient from an earlier one."""
@@ -63,7 +69,16 @@ class Leaves:
             known.update(dict.fromkeys(map(reference_to, backward.parameters)))
             for callee in callees:  # Those of a branch that is seldom taken, or inside a reentrant checkpoint.
                 known.update(callee.parameters)
-        leaves = [leaf for reference in known if (leaf := reference.get()) is not None]
-        if len(leaves) < len(known):
+        leaves: list[Any] = list(map(call, map(_GETTER, known)))
+        if NoneType in map(type, leaves):
+            leaves = [leaf for leaf in leaves if leaf is not None]
             self._known[callees] = (lessons, dict.fromkeys(map(reference_to, leaves)))
         return leaves + [leaf for leaf in between if reference_to(leaf) not in known] if between else leaves
+
+
+def _with_gradients(leaves: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    gradients: list[Any] = list(map(_GRADIENT, leaves))
+    if NoneType not in map(type, gradients):
+        return leaves, gradients
+    have_one = [each is not None for each in gradients]
+    return list(compress(leaves, have_one)), list(compress(gradients, have_one))

@@ -26,20 +26,22 @@ class PastCall:
         self._held: list[object] = []
         self._room = _MOST_BYTES_HELD
         try:
-            self._parts: Any = [self._loosely(each) for each in (call.target, call.args, call.kwargs or None)]
+            self._target: Callable[[], Any] = weakref.ref(call.target)
+            self._args = list(map(self._loosely, call.args))
+            self._kwargs: Callable[[], Any] = self._loosely(call.kwargs) if call.kwargs else dict
         except (TypeError, RuntimeError):  # An argument takes no weak reference, or has no storage.
-            self._parts = [_gone]
+            self._target = _gone
 
     def revived(self) -> KeptCall | None:
         """Its modules may have changed since. That bears on values, and seldom on the shapes that are asked for."""
         if (call := self._kept()) is not None:
             return call
         try:
-            target, args, kwargs = map(_given_back, self._parts)
+            target, args, kwargs = _alive(self._target), tuple(map(_given_back, self._args)), self._kwargs()
         except ReferenceError:
             return None
         function = partial(self._method, target) if self._method else target
-        call = KeptCall(self._callee, target, function, args, kwargs or {}, self._site)
+        call = KeptCall(self._callee, target, function, args, kwargs, self._site)
         call.environment, call.is_training, call.first_node = self._environment, self._is_training, self._first_node
         return call
 

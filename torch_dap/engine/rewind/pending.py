@@ -9,9 +9,8 @@ from torch import Tensor
 
 from ...tensors import devices
 from ..context import Context
-from ..ops.finite import can_be_nonfinite, memory_of, read, sums_of
+from ..ops.finite import can_be_nonfinite, measure, memory_of, read, sums_of
 from .calls import KeptCall
-from .gradients import measure
 
 _MOST_TESTS = 1024
 #: More tensors than this are tested by one operation.

@@ -1,14 +1,14 @@
 """Cheap watching of an optimizer's step, which cannot run twice: when it may go unwatched, and the test after it."""
 
 import math
-import sys
 
 from torch import Tensor
 
 from ..context import Context
+from ..ops.bounded_updates import is_bounded
 from ..ops.call_sites import run_as_if_at
+from ..ops.finite import measure
 from ..ops.training import Unexplained, Update
-from .gradients import measure
 from .watcher import Watcher
 
 
@@ -43,14 +43,16 @@ class UpdateWatcher:
         context, optimizer, state, tensors = self._context, update.optimizer, update.state, []
         flags: list[Tensor] = []
         with context.faults:
-            if not self._updates.is_doubtful and self._updates.is_harmless(optimizer):
-                return
+            if not self._updates.is_doubtful:
+                if is_bounded(optimizer):
+                    return
+                self._updates.may_join = False
         with context.shield():
             tensors = update.with_gradients
             states = [each for parameter in tensors for each in optimizer.state.get(parameter, {}).values()]
             tensors += (each for each in states if isinstance(each, Tensor) and each.dim())
             flags = measure([each.detach() for each in tensors])
-        name, site, is_deferred = type(optimizer).__name__, context.sites.here(sys._getframe(1)), state.defers
+        name, site, is_deferred = type(optimizer).__name__, update.site, state.defers
 
         def answer(norms: list[float]) -> None:
             if not math.isfinite(sum(norms)):

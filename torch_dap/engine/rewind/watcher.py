@@ -49,7 +49,7 @@ class ThreadCalls:
 class Watcher:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._callees = Callees()
+        self.callees = Callees()
         self.leaves = Leaves()
         self.updates = Updates()
         self.has_device = False
@@ -114,7 +114,7 @@ class Watcher:
             return None
         call, calls = None, state.calls or self.calls_of(state)
         with context.shield():
-            callee = self._callees.of(target)
+            callee = self.callees.of(target)
             if callee.is_transparent or (outer is not None and not callee.is_compiled):
                 return None
             if not context.plan.is_cheap:
@@ -143,7 +143,7 @@ class Watcher:
     def is_transparent(self, module: Any) -> bool:
         plan = self._context.plan
         with self._context.faults:
-            return (plan.keeps_calls or plan.keeps_step) and self._callees.of(module).is_transparent
+            return (plan.keeps_calls or plan.keeps_step) and self.callees.of(module).is_transparent
         return False
 
     def end(self, state: ThreadState, call: KeptCall, result: Any) -> None:

@@ -11,7 +11,7 @@ from ...check import Check, Needs
 from ...context import Context
 from ...ops import lineage
 from ...ops.operation import Operation
-from ...ops.training import Backward, Update
+from ...ops.training import Backward
 from ...report import wording
 from . import cut_graphs, memory, notes, operands
 from .freed_graphs import FreedGraphs
@@ -31,7 +31,7 @@ class ErrorHelp(Check):
         self._last: tuple[str, notes.Help | None] = ("", None)
 
     def needs(self, step: int) -> Needs:
-        return Needs(unshielded=("after_backward", "before_update"))
+        return Needs(unshielded=("after_backward",), skips_repeats=("after_backward",))
 
     def reset(self) -> None:
         self._writes.forget()
@@ -73,10 +73,6 @@ class ErrorHelp(Check):
         may_be_saved = state.forward_sites and state.backward_frame is None
         if may_be_saved and (torch.is_grad_enabled() or not state.in_optimizer):
             self._writes.note_write(operation)
-
-    def before_update(self, update: Update) -> None:
-        if self._context.plan.needs_mode:
-            self._writes.note_optimizer_step(update.optimizer)
 
     def after_backward(self, backward: Backward) -> None:
         if not backward.keeps_graph and backward.state.rerun is None:

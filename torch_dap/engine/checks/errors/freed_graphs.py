@@ -2,7 +2,6 @@
 
 import ast
 import re
-import sys
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -22,10 +21,10 @@ from ...ops.training import Backward
 from . import places, variables
 
 _FREED = "backward through the graph a second time"
-_REMEMBERED, _WALKS_AT_A_SITE, _MOST_NAMED = 64, 2, 3
+_WALKS_AT_A_SITE, _MOST_NAMED = 2, 3
 
 
-@dataclass
+@dataclass(slots=True)
 class _Past:
     """A backward that freed its graph."""
 
@@ -49,22 +48,19 @@ class _Carried:
 class FreedGraphs:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._past: deque[_Past] = deque(maxlen=_REMEMBERED)
         self._walks: Counter[Site] = Counter()
         self._offsets: dict[Site, frozenset[int]] = {}
 
     def forget(self) -> None:
         self._walks.clear()
-        self._offsets.clear()
 
     def note(self, backward: Backward) -> None:
-        site, number = self._context.sites.here(sys._getframe(1)), internals.next_sequence_number()
+        site, number = backward.site, internals.next_sequence_number()
         if self._walks[site] < _WALKS_AT_A_SITE:
             self._walks[site] += 1
             self._offsets[site] = frozenset(
                 number - each for each in map(internals.sequence_number_of, nodes_under(backward.roots))
             )
-        self._past.append(_Past(site, self._context.session.step, number, self._offsets[site]))
 
     def explain(self, backward: Backward, error: BaseException) -> list[str]:
         if _FREED not in str(error):
@@ -99,14 +95,15 @@ class FreedGraphs:
         """The edges at which this backward's graph enters one that has been through a backward before."""
         roots = [root for root in backward.roots if isinstance(root, Tensor)]
         pending: deque[tuple[Any, Any, int]] = deque((None, root.grad_fn, root.output_nr) for root in roots)
-        seen, found = set(), []
+        seen, found, history = set(), [], list(self._context.history.backwards)
+        earlier = [_Past(site, step, number, self._offsets.get(site, frozenset())) for site, step, number in history]
         while pending:
             user, node, output = pending.popleft()
             if node is None or (node, output) in seen:
                 continue
             seen.add((node, output))
             number = internals.sequence_number_of(node)
-            freed_by = [past for past in self._past if past.number > number and has_reached(past, number)]
+            freed_by = [past for past in earlier if past.number > number and has_reached(past, number)]
             if not freed_by:
                 pending += ((node, *edge) for edge in node.next_functions)
             elif any(

@@ -33,8 +33,6 @@ class _Write:
     #: None for a write inside an unwatched call, which is known from its rerun.
     version: int | None = None
     requires_grad: bool = False
-    #: For a whole step of an optimizer, which is noted once rather than write by write.
-    optimizer: "weakref.ref[Any] | None" = None
 
 
 class InPlaceWrites:
@@ -66,11 +64,6 @@ class InPlaceWrites:
                     replace(write, storage_id=real_id, sequence_number=rerun.real_number(number), version=None)
                 )
 
-    def note_optimizer_step(self, optimizer: Any) -> None:
-        site = self._context.sites.here(sys._getframe(1))
-        name = f"{type(optimizer).__name__}.step"
-        self._writes.append(_Write(name, site, internals.next_sequence_number(), optimizer=weakref.ref(optimizer)))
-
     def explain(self, backward: Backward, error: BaseException) -> list[str]:
         said = _OVERWRITTEN.search(str(error))
         if said is None:
@@ -95,17 +88,17 @@ class InPlaceWrites:
         # Of several with that shape, one that is part of a graph is the likeliest.
         for write in sorted(later, key=lambda write: not (storage_id or write.requires_grad)):
             is_it = write.storage_id == storage_id if storage_id else shape in write.shapes
-            if is_it and not write.optimizer and write.version in (version, None):
+            if is_it and write.version in (version, None):
                 return write
-        for write in later:
-            optimizer = write.optimizer and write.optimizer()
+        for site, reference, number in list(self._context.history.updates):
+            optimizer = reference() if number > saved_at else None
             parameters = [each for group in optimizer.param_groups for each in group["params"]] if optimizer else []
             memories = [memory for each in parameters if (memory := memory_of(each)) is not None]
             if any(
                 id(m.untyped_storage()) == storage_id if storage_id else sorted(m.shape) == sorted(shape)
                 for m in memories
             ):
-                return write
+                return _Write(f"{type(optimizer).__name__}.step", site, number)
         return None
 
 

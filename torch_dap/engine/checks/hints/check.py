@@ -15,7 +15,7 @@ from ....observations.shapes import widened
 from ...base.hits import Hit
 from ...base.session import Session
 from ...base.stacks import Author, Place, real_path
-from ...check import EVENTS, Check, Hears, Needs
+from ...check import EVENTS, STEP_EVENTS, Check, Hears, Needs
 from ...plan import FIRST_STEPS
 from . import results
 from .results import Line, Position
@@ -61,7 +61,9 @@ class Hints(Check):
 
     def needs(self, step: int) -> Needs:
         events = {*EVENTS} - {"module_called"} if self._session.check == "step" else None
-        return Needs(hears=Hears.NEW_STACKS, events=events, is_mid_statement=self._wants_old_stacks, skips_repeats=True)
+        return Needs(
+            hears=Hears.NEW_STACKS, events=events, is_mid_statement=self._wants_old_stacks, skips_repeats=STEP_EVENTS
+        )
 
     def reset(self) -> None:
         self._begun: set[Line] = set()

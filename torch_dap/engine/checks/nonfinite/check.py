@@ -1,5 +1,6 @@
 """The check that follows non-finite values. It only routes the events to the other files of this folder."""
 
+import math
 from collections.abc import Sequence
 from traceback import walk_tb
 
@@ -13,9 +14,11 @@ from ...base.stacks import Author, Stack, place_of, without_our_frames
 from ...check import EVENTS, Check, Needs, Requires
 from ...context import Context
 from ...ops.custom_functions import CustomFunction
+from ...ops.finite import read, sums_of
 from ...ops.operation import Operation
 from ...ops.thread_state import ThreadState
 from ...ops.training import Backward, Uncaught, Unexplained, Update
+from ...plan import Watching
 from . import blame
 from .births import Births
 from .external_values import ExternalValues
@@ -155,7 +158,7 @@ class NonFinite(Check):
         if losses and self._context.loss_scale.is_on and not plan.needs_mode:
             # With no provenance to tell a scaled overflow from a bad loss, the loss before the scaling is judged.
             losses = [] if backward.unscaled_loss is None else [backward.unscaled_loss]
-        bad_loss = self._finder.of_loss(losses)
+        bad_loss = None if self._note_loss(backward) else self._finder.of_loss(losses)
         self._backwards.before_backward(backward, bad_loss)
         if backward.accumulates:
             if self._reads.has_work:
@@ -191,6 +194,8 @@ class NonFinite(Check):
             return
         if plan.needs_mode:
             self._unseen.after_update(update)
+        if plan.watching is Watching.OPERATIONS and not hasattr(update.optimizer, "found_inf"):  # Those are scaled.
+            self._context.history.note_norms(self._context.session.step, *update.gradient_norms)
         self._reads.tests.updated()
         seen, self._activity_seen = self._activity_seen, (store.activity, store.suspicious_activity)
         if plan.needs_mode and seen[0] == store.activity:
@@ -234,13 +239,13 @@ class NonFinite(Check):
 
     def exception(self, uncaught: Uncaught) -> None:
         harm = self._finder.of_uncaught(uncaught.state, uncaught.error) if self._context.plan.wants_harm else None
-        read = self._reads.unresolved()
+        reads = self._reads.unresolved()
         if harm is not None:
             raised_through = list(walk_tb(without_our_frames(uncaught.error.__traceback__)))[::-1]
             stack = Stack(tuple(place_of(frame, line) for frame, line in raised_through))
             uncaught.offers += self._reports.offers(harm, uncaught.state, stack)
         elif self._context.plan.wants_harm:
-            for waiting, _ in [*self._backwards.unresolved(), *read]:
+            for waiting, _ in [*self._backwards.unresolved(), *reads]:
                 uncaught.offers += self._reports.offers(waiting, uncaught.state, waiting.stack or Stack(()))
 
     def step_ended(self, step: int) -> None:
@@ -262,6 +267,16 @@ class NonFinite(Check):
                     self._reports.report(harm, state)
                 self._reads.waiting.settle()
                 self._reads.tests.finish()
+
+    def _note_loss(self, backward: Backward) -> bool:
+        """For the history, which cheap watching keeps by itself. True shows that the only loss is finite."""
+        loss = backward.losses[0] if len(backward.losses) == 1 else None
+        shown = loss if backward.unscaled_loss is None else backward.unscaled_loss
+        if self._context.plan.watching is not Watching.OPERATIONS or shown is None or not (sums := sums_of([shown])):
+            return False
+        (value,) = read(sums)
+        self._context.history.note_loss(self._context.session.step, value)
+        return shown is loss and math.isfinite(value)
 
     def _rest_if_calm(self) -> None:
         is_calm = self._last_activity == self._store.activity and self._context.plan.is_cheap

@@ -5,25 +5,22 @@ size, torch's own optimizers stay far inside float32, so only their result is ch
 operation by operation.
 """
 
-import sys
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from operator import attrgetter
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ....tensors.torch_internals import norms_of
-from ....tensors.values import PLAIN_TYPES, is_freed
 from ...context import Context
 from ...ops.bounded_updates import LARGEST_GRADIENT, is_bounded
-from ...ops.finite import KINDS, all_finite, kinds_of, read
+from ...ops.finite import KINDS, all_finite, are_summable, kinds_of
 from ...ops.training import Update
 from .provenance import Birth, Provenance, Source
 from .store import Store
 
-_WIDE = (torch.float32, torch.float64)
+_GRADIENT, _DTYPE = attrgetter("grad"), attrgetter("dtype")
 
 
 class TameUpdates:
@@ -38,27 +35,24 @@ class TameUpdates:
         suspicion, self._suspicion[optimizer] = self._suspicion.get(optimizer), self._store.suspicious_activity
         if suspicion != self._store.suspicious_activity or not is_bounded(optimizer):
             return False
-        return self._are_tame(update.with_gradients)
+        parameters, norms = update.gradient_norms
+        return sum(norms) < LARGEST_GRADIENT and self._are_tame(parameters)
 
     def test_result(self, update: Update) -> None:
         """What the unwatched step made after all is blamed on the step as a whole."""
-        parameters = update.with_gradients
+        parameters, _ = update.gradient_norms
         if all_finite(parameters):
             return
         name, context = type(update.optimizer).__name__, self._context
         cause = f"it was made inside {name}.step; add the condition 'new_nan or new_inf' to see how"
-        site = context.sites.here(sys._getframe(1))
+        site = update.site
         provenance = Provenance(Birth(Source.COMPUTED, "step", site, "optimizer", context.session.step, None, cause))
         for parameter in parameters:
             kinds = kinds_of(parameter)
             self._store.record(parameter, {kind: provenance for kind in KINDS if kind & kinds})
 
     def _are_tame(self, parameters: Sequence[Tensor]) -> bool:
-        gradients: list[Any] = [parameter.grad for parameter in parameters]
-        marked = self._store.entries
-        for tensor in (*parameters, *gradients):
-            if type(tensor) not in PLAIN_TYPES or tensor.dtype not in _WIDE or tensor.layout is not torch.strided:
-                return False
-            if tensor.is_meta or is_freed(tensor) or (marked and id(tensor.untyped_storage()) in marked):
-                return False
-        return bool(gradients) and sum(read(norms_of(gradients))) < LARGEST_GRADIENT
+        tensors, marked = (*parameters, *map(_GRADIENT, parameters)), self._store.entries
+        if not are_summable(tensors) or torch.bfloat16 in map(_DTYPE, tensors):
+            return False
+        return not marked or marked.keys().isdisjoint(map(id, map(Tensor.untyped_storage, tensors)))

@@ -96,9 +96,10 @@ class UnseenWrites:
 
     def after_update(self, update: Update) -> None:
         """The fused optimizers of apex, DeepSpeed and bitsandbytes write weights and state by address."""
-        optimizer, parameters = update.optimizer, update.with_gradients
-        if type(optimizer).__module__.startswith("torch.optim.") or update.was_unwatched:
+        optimizer = update.optimizer
+        if update.was_unwatched or type(optimizer).__module__.startswith("torch.optim."):
             return
+        parameters = update.with_gradients
         state = [value for each in parameters for value in optimizer.state.get(each, {}).values()]
         written = [*parameters, *(() if self._context.missed_some else tensors_in(state))]
         if spoiled := self._unexplained(written):

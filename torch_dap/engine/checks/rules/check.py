@@ -98,11 +98,12 @@ class Rules(Check):
                 handlers.setdefault(key, []).append((listener, handler))
         self._handlers = handlers
         is_light = all(getattr(listener, "is_light", False) for listener, _ in handlers.get("after_update", ()))
+        skipped = () if attention.is_close or "operation" in handlers else ("module_called",)
         return Needs(
             hears=Hears.ALL if "operation" in handlers else Hears.NONE,
             events={key if isinstance(key, str) else key[0] for key in handlers},
             unshielded=("after_update",) if is_light else (),
-            skips_repeats=not (attention.is_close or "operation" in handlers),
+            skips_repeats=(*skipped, "after_update") if skipped and is_light else skipped,
             functions={function for needs in all_needs for function in needs.functions},
             until=min((needs.until for needs in all_needs if needs.until is not None), default=None),
         )

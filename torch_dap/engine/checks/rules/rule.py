@@ -23,7 +23,7 @@ class SilentRule(Check):
 
     #: Events that it hears in every step. Their handlers must do next to nothing, and never read a tensor.
     steady_events: Collection[str] = ()
-    #: Its `after_update` needs no shield.
+    #: Its `after_update` needs no shield, and may be left out for a step like the last, at a rate above zero.
     is_light = False
     #: Functions whose calls it hears while the rules look closely, and in every step.
     functions: Collection[FunctionName] = ()

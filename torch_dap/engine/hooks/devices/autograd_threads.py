@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ....tensors.torch_internals import has_function_mode
 from ...context import Context
 from ...ops.call_sites import MADE_IN_BACKWARD, Numbering, nodes_under
 from ...ops.thread_state import ThreadState
@@ -36,12 +37,16 @@ def begin_backward(context: Context, state: ThreadState, roots: Sequence[Any]) -
     """Returns what `end_backward` needs."""
     was_counted = state.counted_from_start
     state.count_at_backward, state.backward_thread = state.count, state.ident
-    if state.mode is not None:
+    if state.mode is not None and not (len(roots) == 1 and _is_plain_and_on_host(roots[0])):
         with context.shield():
             tensors = [root for root in roots if isinstance(root, Tensor)]
             if not all(tensor.is_cpu for tensor in tensors):
                 state.counted_from_start &= len({each.device for each in (*tensors, *leaves_under(roots))}) == 1
     return was_counted
+
+
+def _is_plain_and_on_host(root: object) -> bool:
+    return type(root) is Tensor and not has_function_mode() and root.is_cpu
 
 
 def end_backward(state: ThreadState, was_counted: bool) -> None:

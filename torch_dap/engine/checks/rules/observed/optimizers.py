@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from ....base.hits import serials
 from ....base.stacks import Site
 from ....check import Check, FunctionCall, Needs
+from ....ops.history import UpdateCounts
 from ....ops.training import Update
 from .attention import Attention
 from .tables import Labels, WeakTable
@@ -29,16 +30,21 @@ class OptimizerFacts:
 class Optimizers(Check):
     is_light = True
 
-    def __init__(self, attention: Attention, here: Callable[[], Site]) -> None:
+    def __init__(self, attention: Attention, here: Callable[[], Site], counts: UpdateCounts) -> None:
+        self._counts, self._before = counts, counts.unannounced
         self._attention = attention
         self._here = here
         self._known: WeakTable[Optimizer, OptimizerFacts] = WeakTable()
-        #: The steps of all of them together.
-        self.updates = 0
-        #: That count when the newest was made.
+        self._heard = 0
+        #: What `updates` was when the newest was made.
         self.updates_before_newest = 0
         #: The parameters of those that have stepped. A model often outlives its optimizer.
         self.trained: Labels[bool] = Labels()
+
+    @property
+    def updates(self) -> int:
+        """The steps of all of them together."""
+        return self._heard + self._counts.unannounced - self._before
 
     def needs(self, step: int) -> Needs:
         return Needs(functions=[(Optimizer, "__init__")])
@@ -59,7 +65,7 @@ class Optimizers(Check):
         facts = self._known.ensure(update.optimizer, OptimizerFacts)
         facts.updates += 1
         facts.last_step = self._attention.note_update(facts.last_step)
-        self.updates += 1
+        self._heard += 1
         if facts.updates == 1:
             for parameter in update.with_gradients:
                 self.trained.set(parameter, True)

@@ -20,7 +20,7 @@ class Observed:
         self.context = context
         self.replan = replan
         self.attention = Attention(context.session, replan)
-        self.optimizers = Optimizers(self.attention, self.here)
+        self.optimizers = Optimizers(self.attention, self.here, context.update_counts)
         self.models = Models(context, self.attention)
         self.parameters = Parameters(context, self.attention, self.here, replan)
         #: They hear each event before the rules do.

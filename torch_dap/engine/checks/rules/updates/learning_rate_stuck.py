@@ -67,6 +67,7 @@ class LearningRateStuck(SilentRule):
         scheduler = call.args[0]
         if call.function in _CONSTRUCTORS:
             self._scheduled_at.set(scheduler.optimizer, self._schedulers.set(scheduler, self.here()))
+            self._hear_every_update(True)
             return
         for used, strays in self._strays.items():
             if stray := strays.get(scheduler):
@@ -77,6 +78,8 @@ class LearningRateStuck(SilentRule):
         if self._schedulers and not self._met.get(optimizer):
             self._met.set(optimizer, True)
             self._find_strays(optimizer)
+        if not (self.is_light or self._strays):
+            self._hear_every_update(False)
         for group in optimizer.param_groups:
             rate = group.get("lr")
             if type(rate) is float and rate:
@@ -99,6 +102,11 @@ class LearningRateStuck(SilentRule):
             if last - first + 1 >= max(_FEWEST_STEPS_AT_ZERO, (last + 1) / 4):
                 self._say_zero(first, last)
 
+    def _hear_every_update(self, is_wanted: bool) -> None:
+        if self.is_light is is_wanted:
+            self.is_light = not is_wanted
+            self.replan()
+
     def _say_zero(self, first: int, last: int) -> None:
         if self._sites and not self._was_said:
             self._was_said = True
@@ -116,6 +124,7 @@ class LearningRateStuck(SilentRule):
                 self._strays.ensure(used, WeakTable).set(scheduler, stray)
                 owner = next(kind for kind in type(scheduler).__mro__ if "step" in vars(kind))
                 self.steady_functions = (*self.steady_functions, (owner, "step"))  # type: ignore[assignment]
+                self.is_light = False
                 self.replan()
 
     def _follow(self, scheduler: LRScheduler, stray: _Stray, used: Optimizer) -> None:
