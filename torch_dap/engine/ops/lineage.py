@@ -102,7 +102,7 @@ class Lineage:
             if type(result) in PLAIN_TYPES:
                 if info.writes and result.is_floating_point():
                     return
-                if info.is_view and args and type(args[0]) is Parameter and _is_known_view(result, site):
+                if info.is_view and args and type(args[0]) is Parameter and self._is_known_view(result, site):
                     return
                 results = (result,)
             elif type(result) in (tuple, list) and not info.is_paired:
@@ -146,6 +146,11 @@ class Lineage:
         if len(self._linked) > self._most_linked:
             self._forget_old()
 
+    def _is_known_view(self, view: Tensor, site: Site | None) -> bool:
+        """As a layer's weight is transposed in each step."""
+        views = view.untyped_storage().__dict__.get(_ATTRIBUTE, ())
+        return site in self.first_passes and (view.shape, view.dtype) in views
+
     def _note_beside(self, views: dict[object, Made], record: Made, info: OpInfo, is_its_operand: bool) -> None:
         """Its storage has records already."""
         key = (record.shape, record.dtype)
@@ -178,12 +183,6 @@ class Lineage:
             while len(linked) > _MOST_LINKED or linked[0].step < oldest:
                 linked.popleft().parents = None
         self._most_linked = len(linked) + _FORGOTTEN_TOGETHER
-
-
-def _is_known_view(view: Tensor, site: Site | None) -> bool:
-    """As a layer's weight is transposed in each step."""
-    known = view.untyped_storage().__dict__.get(_ATTRIBUTE, {}).get((view.shape, view.dtype))
-    return known is not None and known.site is site
 
 
 def _is_notable(result: Tensor, parents: list[Made]) -> bool:

@@ -13,14 +13,16 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ....tensors.values import PLAIN_TYPES
 from ...context import Context
 from ...ops.bounded_updates import LARGEST_GRADIENT, is_bounded
-from ...ops.finite import KINDS, all_finite, are_summable, kinds_of
+from ...ops.finite import KINDS, all_finite, kinds_of
 from ...ops.training import Update
 from .provenance import Birth, Provenance, Source
 from .store import Store
 
-_GRADIENT, _DTYPE = attrgetter("grad"), attrgetter("dtype")
+_WIDE = {(torch.float32, torch.strided), (torch.float64, torch.strided)}
+_GRADIENT, _kind_of = attrgetter("grad"), attrgetter("dtype", "layout")
 
 
 class TameUpdates:
@@ -53,6 +55,6 @@ class TameUpdates:
 
     def _are_tame(self, parameters: Sequence[Tensor]) -> bool:
         tensors, marked = (*parameters, *map(_GRADIENT, parameters)), self._store.entries
-        if not are_summable(tensors) or torch.bfloat16 in map(_DTYPE, tensors):
+        if not (tensors and PLAIN_TYPES.issuperset(map(type, tensors)) and _WIDE.issuperset(map(_kind_of, tensors))):
             return False
         return not marked or marked.keys().isdisjoint(map(id, map(Tensor.untyped_storage, tensors)))
