@@ -127,7 +127,7 @@ def test_only_one_package_imports_pydevd():
     assert importers == {"pydevd_internals"}
 
 
-def test_only_one_module_uses_private_names_of_torch():
+def test_only_one_folder_uses_private_names_of_torch():
     def is_private(parts):
         return (
             parts[0] == "torch"
@@ -142,8 +142,8 @@ def test_only_one_module_uses_private_names_of_torch():
         )
         names = [ast.unparse(node).split(".") for node in attributes] + [name for name, _ in imports_of(path)]
         if any(map(is_private, names)):
-            users.add(path.name)
-    assert users == {"torch_internals.py"}
+            users.add(path.parent.name)
+    assert users == {"torch_internals"}
 
 
 @pytest.mark.parametrize("subcommand", ["run", "adapter", "lsp", "trace", "doctor"])

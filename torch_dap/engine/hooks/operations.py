@@ -44,7 +44,7 @@ class Operations:
             if state.backward_frame is not None and internals.current_node() is not None:
                 operation = Operation(self._context, state, info, (), {})  # A gradient's graph belongs to its forward.
                 site, name = operation.site, operation.forward_op or name
-            own.forward_sites = own.forward_sites or ForwardSites()
+            own.forward_sites = own.forward_sites or ForwardSites(numbers[0])
             for number in numbers:
                 own.forward_sites.note(number, site, name)
             if not site.stack.was_seen:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import os
 from array import array
 from collections.abc import Callable, Container, Iterable
@@ -17,8 +18,8 @@ from ..base.stacks import Author, Place, Site, Stack, launcher_of, place_of
 from .module_names import ModuleNames
 
 _MAX_STACKS = 20_000
-#: A graph with more nodes than this loses the forward lines of its oldest.
-_REMEMBERED_NODES = 1 << 16
+#: The forward lines of the nodes of so many steps are remembered, within these bounds.
+_REMEMBERED_STEPS, _FEWEST_NODES, _MOST_NODES = 16, 1 << 12, 1 << 16
 #: In the metadata of a node that one of autograd's own threads may have made.
 MADE_IN_BACKWARD = "torch_dap_made_in_backward"
 _tick = itertools.count().__next__
@@ -149,27 +150,39 @@ def _own_part(stack: Stack) -> list[Place]:
 
 
 class ForwardSites:
-    """One thread's autograd nodes by sequence number, in a ring so that it never grows."""
+    """One thread's autograd nodes by sequence number, in a ring that grows only with the length of a step."""
 
-    def __init__(self) -> None:
-        self._numbers = array("q", [-1]) * _REMEMBERED_NODES
-        self._sites: list[Site | None] = [None] * _REMEMBERED_NODES
-        self._ops = [""] * _REMEMBERED_NODES
-        self._times = array("q", [0]) * _REMEMBERED_NODES
+    def __init__(self, first: int) -> None:
+        #: The number of this step's first node.
+        self.step_began = first
+        self._size = size = _FEWEST_NODES
+        self._longest_step: float = size // _REMEMBERED_STEPS
+        self._numbers, self._times = array("q", [-1]) * size, array("q", [0]) * size
+        self._sites: list[Site | None] = [None] * size
+        self._ops = [""] * size
 
     def note(self, number: int, site: Site, op: str) -> None:
-        slot = number % _REMEMBERED_NODES
+        if number - self.step_began > self._longest_step:
+            self._grow()
+        slot = number % self._size
         self._numbers[slot], self._sites[slot], self._ops[slot] = number, site, op
         self._times[slot] = _tick()
 
     def time_of(self, number: int) -> int:
         """Comparable between threads."""
-        return self._times[number % _REMEMBERED_NODES]
+        return self._times[number % self._size]
 
     def get(self, number: int) -> tuple[Site, str] | None:
-        slot = number % _REMEMBERED_NODES
+        slot = number % self._size
         site = self._sites[slot]
         return (site, self._ops[slot]) if site is not None and self._numbers[slot] == number else None
+
+    def _grow(self) -> None:
+        """Repeating the ring puts each entry where it now belongs. Other threads may read it meanwhile."""
+        self._numbers, self._times = self._numbers * 4, self._times * 4
+        self._sites, self._ops = self._sites * 4, self._ops * 4
+        self._size *= 4
+        self._longest_step = self._size // _REMEMBERED_STEPS if self._size < _MOST_NODES else math.inf
 
 
 class Numbering:

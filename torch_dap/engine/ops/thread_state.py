@@ -187,6 +187,8 @@ class ThreadStates:
     def begin_step(self) -> None:
         for state in list(self.by_ident.values()):
             state.count, state.counted_from_start = 0, True
+            if state.forward_sites:
+                state.forward_sites.step_began = state.sequence_number
 
     def after_fork(self) -> None:
         state = self.by_ident.get(threading.get_ident())

@@ -1,4 +1,4 @@
-"""What newer versions of torch do by themselves. `torch_internals` hands each function the private parts it needs."""
+"""What newer versions of torch do by themselves. Each function is handed the private parts that it needs."""
 
 from collections.abc import Callable
 from types import CellType, CodeType, FunctionType
