@@ -3,6 +3,7 @@
 python -m tests.benchmarks.memory
 """
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -48,6 +49,8 @@ for count in range(1, marks[-1] + 1):
 """
 
 if __name__ == "__main__":
+    # Large blocks then go back to the system at once. Otherwise two plain runs differ by more than we add.
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = str(128 << 10)
     with tempfile.TemporaryDirectory() as folder:
         program = Path(folder, "steps.py")
         program.write_text(PROGRAM)

@@ -67,7 +67,8 @@ def build_vsix(folder):
     # Parallel test workers build in the same folder.
     with (EXTENSION / "package.json").open() as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        run(["npm", "run", "package", "--", "--out", vsix], cwd=EXTENSION)
+        if not vsix.exists():
+            run(["npm", "run", "package", "--", "--out", vsix], cwd=EXTENSION)
     return vsix
 
 

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from tests.editors.code_server import build_vsix, is_installed
@@ -7,7 +9,8 @@ from tests.editors.code_server import build_vsix, is_installed
 def vsix(tmp_path_factory):
     if not is_installed():
         pytest.skip("VS Code is not installed: run tests/editors/install.sh")
-    return build_vsix(tmp_path_factory.mktemp("vsix"))
+    folder = tmp_path_factory.getbasetemp()
+    return build_vsix(folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder)  # Workers share one.
 
 
 @pytest.hookimpl(wrapper=True)

@@ -2,12 +2,13 @@
 
 import copy
 import random
+import sys
 
 import numpy as np
 import pytest
 import torch
 
-from tests.support.programs import execute, marked, watching, write
+from tests.support.programs import execute, marked, python, run, watching, write
 from torch_dap import TensorBreak, guard
 
 LATE = 33
@@ -358,6 +359,26 @@ train({compiled}, optimizer=torch.optim.Adam(net.parameters()))
     _, seen = late(tmp_path, FORWARD + body)
     assert seen.hits[0].rewound and seen.notices == []
     assert (len(seen.variables["graphs"]), len(seen.variables["runs"])) == (1, LATE + 2)
+
+
+def test_a_breakpoint_in_the_program_does_not_stop_again(tmp_path, monkeypatch):
+    stops = []
+    monkeypatch.setattr(sys, "breakpointhook", lambda: stops.append(None))
+    body = """
+class Stopping(Net):
+    def forward(self, *inputs):
+        breakpoint()
+        return super().forward(*inputs)
+train(Stopping())
+"""
+    _, seen = late(tmp_path, FORWARD + body)
+    assert seen.hits[0].rewound and len(stops) == LATE + 2
+
+
+def test_torchs_warning_of_a_conversion_names_the_programs_line(tmp_path):
+    path = write(tmp_path, "loss = torch.ones(1, requires_grad=True).sum()\nfloat(loss)")
+    plain = python(path).stderr
+    assert "UserWarning" in plain and plain in run(tmp_path, path).stderr
 
 
 def test_parameters_can_still_be_swapped(tmp_path):

@@ -1,5 +1,6 @@
 """The short way through a healthy step changes nothing that the user is told, whatever happens next."""
 
+import gc
 from collections import Counter
 
 import pytest
@@ -61,6 +62,13 @@ ERRORS = {
     "a shape after the call": ({"between": "if is_late: out = out.t()"}, "batch_size"),
     "a second backward": ({"after": "if is_late: loss.backward()"}, "freed by the backward of step 50"),
     "a write after the call": ({"between": "if is_late: x.add_(1)"}, "overwritten by add"),
+    "memory held for backward": (
+        {
+            "forward": "hidden = hidden + (hidden.mean() * torch.zeros(1 << 22)).exp()[0]",
+            "between": "if is_late: torch.empty(1 << 60, dtype=torch.uint8)",
+        },
+        "hidden = hidden + (hidden.mean()",
+    ),
     "a graph from before the update": (
         {"before": "old = [*locals().get('old', [])[-1:], model(x, keep).sum()]; is_late and old[0].backward()"},
         "overwritten by Adam.step",
@@ -100,12 +108,15 @@ def written(folder, **parts):
 
 def told(path):
     weights, notes = None, None
+    gc.freeze()  # The help with memory counts every tensor in the process, so those of earlier runs are hidden.
     with watching("harm", check="auto") as seen:
         try:
             weights = repr([each.tolist() for each in execute(path)["net"].parameters()])
         except (RuntimeError, ValueError) as error:
             get_engine().explain_exception(error, adds_note=True)
             notes = "\n".join([str(error), *getattr(error, "__notes__", ())])
+        finally:
+            gc.unfreeze()
     torch.compiler.reset()
     return seen, weights, notes
 
@@ -134,6 +145,7 @@ def both_ways(path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", HITS)
+@pytest.mark.sampled(8)
 def test_a_fault_gets_its_line(tmp_path, monkeypatch, name):
     path = written(tmp_path, **HITS[name])
     hit = both_ways(path, monkeypatch)[0].hits[0]

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ...tensors.torch_internals import hide_from_compiler
 from ..base.import_hooks import when_imported
 from ..base.stacks import leave_out_this_frame
 from ..context import Context
@@ -17,6 +18,7 @@ _READERS = {"tolist": "tolist", "numpy": "numpy", "__repr__": "printing", "__red
 _SAFETENSORS = "safetensors.torch"
 #: Every way of saving calls one, before and from version 0.8. The program may hold the public functions already.
 _FLATTENERS = ("_flatten", "_flatten_as_ptr")
+_CALL = compile("function(tensor)", "", "eval")
 
 
 def watch_reads(context: Context, watcher: Watcher, patches: Patches) -> None:
@@ -71,5 +73,26 @@ def watch_numbers(context: Context, watcher: Watcher, patches: Patches) -> None:
 
         return read
 
-    for name in ("item", "__float__"):
-        patches.wrap(torch.Tensor, name, watching)
+    patches.wrap(torch.Tensor, "item", watching)
+    patches.wrap(torch.Tensor, "__float__", lambda original: watching(_warning_at_caller(original)))
+
+
+def _warning_at_caller(original: Function) -> Function:
+    """Torch warns, once, of converting a tensor that requires a gradient. It would name our line."""
+    has_warned = False
+
+    def convert(tensor: Any) -> Any:
+        nonlocal has_warned
+        try:
+            may_warn = not (torch.compiler.is_compiling() or has_warned) and type(tensor) is torch.Tensor
+            if not (may_warn and tensor.requires_grad and tensor.numel() == 1):
+                return original(tensor)
+            has_warned, caller = torch.is_grad_enabled(), sys._getframe(1).f_back or sys._getframe()
+            code = _CALL.replace(co_filename=caller.f_code.co_filename, co_firstlineno=caller.f_lineno)
+            return eval(code, caller.f_globals, {"function": original, "tensor": tensor})
+        except Exception as error:
+            leave_out_this_frame(error)
+            raise
+
+    hide_from_compiler(convert)
+    return convert

@@ -52,6 +52,8 @@ class Sites:
         self._modules = modules
         self._shapes: dict[tuple[int, ...], _Shape] = {}
         self._stacks: dict[tuple[Place, ...], Stack] = {}
+        #: Makes one object of equal sites, whose shapes may differ in frames of ours.
+        self._site = functools.cache(Site)
         self._closures: dict[int, CodeType] = {}
         self._is_module_method: dict[int, tuple[CodeType, bool]] = {}
         #: The code that started the program. Nothing beyond it belongs to a stack, so walks end there.
@@ -75,7 +77,7 @@ class Sites:
         where = self._modules.locate(list(map(frames.__getitem__, shape.calls)), method, shape.in_checkpoint)
         site = shape.sites.get(where)
         if site is None:
-            site = shape.sites[where] = Site(shape.stack, *where, shape.in_optimizer, shape.in_checkpoint)
+            site = shape.sites[where] = self._site(shape.stack, *where, shape.in_optimizer, shape.in_checkpoint)
         return site
 
     def _joined(self, shape: _Shape, frames: list[FrameType]) -> Site:
@@ -122,10 +124,11 @@ class Sites:
         if len(self._shapes) >= _MAX_STACKS:
             self._shapes.clear()
             self._stacks.clear()
+            self._site.cache_clear()
             self._is_module_method.clear()
         shape = self._shapes[key] = _Shape(stack, codes, calls, method, in_optimizer, in_checkpoint, {}, as_if)
         if as_if is None and method is None and not calls:
-            shape.only_site = Site(stack, None, False, in_optimizer, in_checkpoint)
+            shape.only_site = self._site(stack, None, False, in_optimizer, in_checkpoint)
         return shape
 
     def _is_method(self, frame: FrameType) -> bool:

@@ -1,5 +1,6 @@
 """Running one kept call again, eagerly and under the mode, in a way that leaves no mark."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -66,6 +67,8 @@ class Rerun:
                 undo.callback(internals.EagerStance(lambda: None).end)
             undo.enter_context(internals.backward_may_nest())
             undo.enter_context(_without_data_parallel(self._context, state))
+            undo.callback(setattr, sys, "breakpointhook", sys.breakpointhook)
+            sys.breakpointhook = lambda *_, **__: None  # The program has stopped there already.
             undo.callback(setattr, state, "rerun", state.rerun)
             for name in ("defers", "count", "counted_from_start"):
                 undo.callback(setattr, state, name, getattr(state, name))
