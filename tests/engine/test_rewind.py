@@ -437,6 +437,36 @@ for step in range(200):
     assert "▁" in hit.message and "█" in hit.message
 
 
+@pytest.mark.parametrize("check", ["auto", "op"])
+def test_the_history_has_the_norms_from_before_clipping(tmp_path, check):
+    body = """
+weight = torch.ones(1, requires_grad=True)
+optimizer = torch.optim.SGD([weight], 1e-3)
+for factor in (1.0, 2.0, 4.0, 8.0, math.nan):
+    optimizer.zero_grad()
+    (weight * factor).sum().backward()
+    nn.utils.clip_grad_norm_([weight], 0.1)
+    optimizer.step()
+"""
+    norms = late(tmp_path, body, check=check)[1].hits[0].history.gradient_norms
+    assert {(1, 2.0), (2, 4.0), (3, 8.0)} <= set(norms)
+
+
+def test_a_graph_from_before_training_keeps_its_line(tmp_path):
+    body = """
+weight = torch.tensor([1.0, 0.0], requires_grad=True)
+prior = weight.sqrt()  # ORIGIN
+optimizer = torch.optim.SGD([weight], 0.0)
+for step in range(25):
+    sum([weight.sum()] * 200).backward()
+    optimizer.step()
+prior.sum().backward()
+optimizer.step()
+"""
+    path, seen = late(tmp_path, body)
+    assert [seen.hits[0].origin.line] == marked(path)
+
+
 @pytest.mark.parametrize("scale", [1.0, 1024.0])
 def test_the_word_loss_is_the_value_given_to_backward_without_its_scale(tmp_path, scale):
     body = f"""

@@ -55,11 +55,26 @@ HITS = {
     "a hook in the call": {"forward": "hidden = hidden + 1; hidden.register_hook(lambda g: g * keep / keep)  # BLAMED"},
     "a read in the call": {"forward": "(keep.min() / keep.min()).item()  # BLAMED"},
     "a gradient changed by hand": {"after": "net.head.bias.grad.div_(keep.min())  # BLAMED"},
+    "a rate that a hook sets": {
+        "model": "net; spoil = lambda each, *_: each.param_groups[0].update(lr=math.nan) if is_late else None",
+        "before": "if step == 49: optimizer.register_step_pre_hook(spoil)",
+    },
+    "a read after the state was cleared": {
+        "before": "if step == 47: optimizer.state.clear()",
+        "between": "(keep.min() / keep.min()).item()  # BLAMED",
+    },
     "the optimizer's state": {"forward": "hidden = hidden + 1e25 * (1 - keep)"},
 }
 ERRORS = {
     "a shape in the call": ({"before": "if is_late: x = x.t()[:, :3]"}, "cannot be multiplied"),
     "a shape after the call": ({"between": "if is_late: out = out.t()"}, "batch_size"),
+    "labels made many steps before": (
+        {
+            "before": "if step % 30 == 0: labels = torch.zeros(83 if step else 120).long()",
+            "between": "at = 4 * (step % 30); _, target = x[:2], labels[at : at + 4]",
+        },
+        "labels = torch.zeros(",
+    ),
     "a second backward": ({"after": "if is_late: loss.backward()"}, "freed by the backward of step 50"),
     "a write after the call": ({"between": "if is_late: x.add_(1)"}, "overwritten by add"),
     "memory held for backward": (
@@ -83,6 +98,17 @@ HEALTHY = {
     "a rate that is zero for a while": {
         "before": "optimizer.param_groups[0]['lr'] = 1e-3 * (not 55 < step < 85)",
         "more": 45,
+    },
+    "a rate that is zero at another line": {
+        "after": "if 55 < step < 85: optimizer.param_groups[0]['lr'] = 0.0; optimizer.step(); continue",
+        "before": "optimizer.param_groups[0]['lr'] = 1e-3",
+        "more": 45,
+    },
+    "a gradient that is freed": {
+        "model": "net; net.extra = nn.Parameter(torch.ones(4)); free = lambda p: p.grad.untyped_storage().resize_(0)",
+        "before": "if is_late: net.extra.register_post_accumulate_grad_hook(lambda p: [free(p), None][1])",
+        "forward": "hidden = hidden + self.extra",
+        "after": "net.extra.grad = None",
     },
     "a new layer": {"before": "if is_late: optimizer.add_param_group({'params': net.many.append(torch.ones(4))[-1]})"},
     "a resume": {"before": "if is_late: optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))"},

@@ -104,7 +104,8 @@ def test_in_front_of_lightning(tmp_path, strategy, rank):
         """
     path = write(tmp_path, body)
     result = run(tmp_path, path, env=LOOPBACK, cold=True)
-    found = [(hit["rank"], hit["origin"]["line"]) for hit in result.hits]
+    # The other rank may get as far as saying that it has received the NaN.
+    found = [(hit["rank"], hit["origin"]["line"]) for hit in result.hits if hit["origin"]]
     assert (result.status, found) == ((0, []) if rank is None else (3, [(rank, *marked(path))])), result.stderr
 
 

@@ -60,7 +60,7 @@ class BackwardHooks:
                     return result
                 if rerun:
                     rerun.on_backward(roots, False)
-                backward = Backward(context, state, roots, accumulates and not rerun, context.sites.here(frame))
+                backward = Backward(context, state, roots, accumulates and not rerun, context.site_of(frame))
                 result = self._run(backward, engine, args, kwargs)
                 if rerun:
                     rerun.on_backward(roots, True)

@@ -90,7 +90,7 @@ class OptimizerHooks:
                 context.sites.note_closure(closure)
         if not _is_outermost(frame):
             return None
-        update = Update(context, state, optimizer, closure is not None, context.sites.here(frame))
+        update = Update(context, state, optimizer, closure is not None, context.site_of(frame))
         self._updates[state.ident] = (update, id(frame))
         context.history.updates.append((update.site, weakref.ref(optimizer), next_sequence_number()))
         self.is_running = True
@@ -166,7 +166,7 @@ class OptimizerHooks:
         try:
             update, _ = self._updates.pop(state.ident, (None, 0))
             if update is None or update.optimizer is not optimizer:  # The engine began inside the step.
-                update = Update(context, state, optimizer, False, context.sites.here(frame))
+                update = Update(context, state, optimizer, False, context.site_of(frame))
             was_paused = state.paused_mode is not None
             update.was_unwatched = was_paused and update.may_go_unwatched
             if state.call is None and state.backward_frame is None:  # A backward would undo it as its node ends.

@@ -88,7 +88,8 @@ def _warning_at_caller(original: Function) -> Function:
             if not (may_warn and tensor.requires_grad and tensor.numel() == 1):
                 return original(tensor)
             has_warned, caller = torch.is_grad_enabled(), sys._getframe(1).f_back or sys._getframe()
-            code = _CALL.replace(co_filename=caller.f_code.co_filename, co_firstlineno=caller.f_lineno)
+            names = {name: getattr(caller.f_code, name) for name in ("co_filename", "co_name", "co_qualname")}
+            code = _CALL.replace(co_firstlineno=caller.f_lineno, **names)
             return eval(code, caller.f_globals, {"function": original, "tensor": tensor})
         except Exception as error:
             leave_out_this_frame(error)

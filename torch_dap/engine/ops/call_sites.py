@@ -14,12 +14,13 @@ from torch.nn import Module
 
 from ...tensors import torch_internals as internals
 from ...tensors.torch_internals import CHECKPOINT_MODULES, MODULE_CALL, OPTIMIZER_STEP
-from ..base.stacks import Author, Place, Site, Stack, launcher_of, place_of
+from ..base.stacks import Author, Place, Site, Stack, launcher_of, place_of, program_frames
 from .module_names import ModuleNames
 
 _MAX_STACKS = 20_000
 #: The forward lines of the nodes of so many steps are remembered, within these bounds.
 _REMEMBERED_STEPS, _FEWEST_NODES, _MOST_NODES = 16, 1 << 12, 1 << 16
+_EARLIEST_NODES = 256
 #: In the metadata of a node that one of autograd's own threads may have made.
 MADE_IN_BACKWARD = "torch_dap_made_in_backward"
 _tick = itertools.count().__next__
@@ -52,8 +53,8 @@ class Sites:
         self._modules = modules
         self._shapes: dict[tuple[int, ...], _Shape] = {}
         self._stacks: dict[tuple[Place, ...], Stack] = {}
-        #: Makes one object of equal sites, whose shapes may differ in frames of ours.
-        self._site = functools.cache(Site)
+        #: Shared by the shapes that differ only in frames of ours.
+        self._sites: dict[object, dict[object, Site]] = {}
         self._closures: dict[int, CodeType] = {}
         self._is_module_method: dict[int, tuple[CodeType, bool]] = {}
         #: The code that started the program. Nothing beyond it belongs to a stack, so walks end there.
@@ -77,7 +78,7 @@ class Sites:
         where = self._modules.locate(list(map(frames.__getitem__, shape.calls)), method, shape.in_checkpoint)
         site = shape.sites.get(where)
         if site is None:
-            site = shape.sites[where] = self._site(shape.stack, *where, shape.in_optimizer, shape.in_checkpoint)
+            site = shape.sites[where] = Site(shape.stack, *where, shape.in_optimizer, shape.in_checkpoint)
         return site
 
     def _joined(self, shape: _Shape, frames: list[FrameType]) -> Site:
@@ -124,11 +125,13 @@ class Sites:
         if len(self._shapes) >= _MAX_STACKS:
             self._shapes.clear()
             self._stacks.clear()
-            self._site.cache_clear()
+            self._sites.clear()
             self._is_module_method.clear()
-        shape = self._shapes[key] = _Shape(stack, codes, calls, method, in_optimizer, in_checkpoint, {}, as_if)
+        instructions = tuple((id(each.f_code), each.f_lasti) for each in program_frames(next(iter(frames), None)))
+        sites = self._sites.setdefault((instructions, in_checkpoint), {}) if as_if is None else {}
+        shape = self._shapes[key] = _Shape(stack, codes, calls, method, in_optimizer, in_checkpoint, sites, as_if)
         if as_if is None and method is None and not calls:
-            shape.only_site = self._site(stack, None, False, in_optimizer, in_checkpoint)
+            shape.only_site = sites.setdefault(None, Site(stack, None, False, in_optimizer, in_checkpoint))
         return shape
 
     def _is_method(self, frame: FrameType) -> bool:
@@ -156,16 +159,22 @@ class ForwardSites:
     """One thread's autograd nodes by sequence number, in a ring that grows only with the length of a step."""
 
     def __init__(self, first: int) -> None:
-        #: The number of this step's first node.
-        self.step_began = first
+        self._step_began = first
+        #: The first nodes of all, since a graph that is made before training may be used at any time.
+        self._earliest: dict[int, tuple[Site, str] | None] = {}
         self._size = size = _FEWEST_NODES
         self._longest_step: float = size // _REMEMBERED_STEPS
         self._numbers, self._times = array("q", [-1]) * size, array("q", [0]) * size
         self._sites: list[Site | None] = [None] * size
         self._ops = [""] * size
 
+    def begin_step(self, number: int) -> None:
+        if not self._earliest:
+            self._earliest = {each: self.get(each) for each in range(self._step_began, number)[:_EARLIEST_NODES]}
+        self._step_began = number
+
     def note(self, number: int, site: Site, op: str) -> None:
-        if number - self.step_began > self._longest_step:
+        if number - self._step_began > self._longest_step:
             self._grow()
         slot = number % self._size
         self._numbers[slot], self._sites[slot], self._ops[slot] = number, site, op
@@ -178,7 +187,7 @@ class ForwardSites:
     def get(self, number: int) -> tuple[Site, str] | None:
         slot = number % self._size
         site = self._sites[slot]
-        return (site, self._ops[slot]) if site is not None and self._numbers[slot] == number else None
+        return (site, self._ops[slot]) if site and self._numbers[slot] == number else self._earliest.get(number)
 
     def _grow(self) -> None:
         """Repeating the ring puts each entry where it now belongs. Other threads may read it meanwhile."""

@@ -84,8 +84,8 @@ class UpdateCounts:
     def __init__(self) -> None:
         self._counts: weakref.WeakKeyDictionary[Any, _Count] = weakref.WeakKeyDictionary()
         self._latest: Callable[[], Any] = lambda: None
-        #: The latest one's count, and the `id` of its state, which loading replaces.
-        self._count, self._state = _Count(), 0
+        #: The latest one's count, and the `id` and length of its state, which loading or clearing changes.
+        self._count, self._state = _Count(), (0, 0)
         #: The steps, of any optimizer, that sent no event.
         self.unannounced = 0
 
@@ -103,7 +103,7 @@ class UpdateCounts:
 
     def goes_on(self, optimizer: Optimizer) -> bool:
         """True where `begin` would learn nothing."""
-        return self._latest() is optimizer and id(optimizer.state) == self._state
+        return self._latest() is optimizer and (id(optimizer.state), len(optimizer.state)) == self._state
 
     def begin(self, optimizer: Optimizer, read: Callable[[Any], int | None]) -> None:
         """`read` is seldom called, since the counter may be on a device."""
@@ -111,7 +111,7 @@ class UpdateCounts:
             self._counts.setdefault(optimizer, _Count())
             self._latest = weakref.ref(optimizer)
         count, state = self._counts[optimizer], next(iter(optimizer.state.values()), None)
-        self._count, self._state = count, id(optimizer.state)
+        self._count, self._state = count, (id(optimizer.state), len(optimizer.state))
         counter = state.get("step") if isinstance(state, dict) else None
         if isinstance(counter, Tensor):
             if count.counter is not reference_to(counter):

@@ -22,7 +22,7 @@ from .thread_state import ThreadState
 
 _ATTRIBUTE = "_torch_dap_made"
 _ADMIT = Role.ADMIT
-#: Records forget their parents after so many later records or steps, unless they are of a site's first pass.
+#: Records forget their parents after so many later records or steps, unless they are a site's first or latest.
 _MOST_LINKED, _MOST_STEPS = 1 << 14, 8
 _FORGOTTEN_TOGETHER = 64
 _MOST_ANCESTORS = 2000
@@ -91,6 +91,8 @@ class Lineage:
         self._sites = sites
         self._linked: deque[Made] = deque()
         self._most_linked = _FORGOTTEN_TOGETHER
+        #: Each site's newest old record, as for the data of an epoch.
+        self._spared: dict[Site, Made] = {}
         #: What each site made in the first step in which it ran.
         self.first_passes: dict[Site, list[Made]] = {}
 
@@ -178,10 +180,16 @@ class Lineage:
             self._forget_old()
 
     def _forget_old(self) -> None:
-        linked, oldest = self._linked, self._clock.step - _MOST_STEPS
+        linked, spared, oldest = self._linked, self._spared, self._clock.step - _MOST_STEPS
         with suppress(IndexError):  # Another thread has emptied it.
             while len(linked) > _MOST_LINKED or linked[0].step < oldest:
-                linked.popleft().parents = None
+                record = linked.popleft()
+                if (site := record.site) is None or (site not in spared and len(spared) >= _MOST_SITES):
+                    record.parents = None
+                    continue
+                if site in spared:
+                    spared[site].parents = None
+                spared[site] = record
         self._most_linked = len(linked) + _FORGOTTEN_TOGETHER
 
 

@@ -79,6 +79,12 @@ class Program:
     def stack_here(self) -> Stack:
         return self.sites.here(sys._getframe(1)).stack
 
+    def site_of(self, frame: FrameType | None) -> Site:
+        """For a hook outside any shield."""
+        with self.faults:
+            return self.sites.here(frame)
+        return Site(Stack(()))
+
     def live_site(self, state: ThreadState, frame: FrameType | None) -> Site:
         """From the frame that called an operation, or any of ours. Autograd's threads go by the one that waits."""
         site, waiting = self.sites.here(frame), state.backward_frame

@@ -188,7 +188,7 @@ class ThreadStates:
         for state in list(self.by_ident.values()):
             state.count, state.counted_from_start = 0, True
             if state.forward_sites:
-                state.forward_sites.step_began = state.sequence_number
+                state.forward_sites.begin_step(state.sequence_number)
 
     def after_fork(self) -> None:
         state = self.by_ident.get(threading.get_ident())

@@ -1,15 +1,15 @@
 """The norms of a backward's gradients, and what they say of whether an optimizer's step has to be watched."""
 
 import math
-from itertools import compress
-from operator import not_
+from itertools import compress, repeat
+from operator import gt, mul, not_
 
 from torch import Tensor
 
-from ...tensors.torch_internals import flattened, item_of, norms_of
+from ...tensors.torch_internals import flattened, item_of, norms_of, pointer_of
 from ..ops.bounded_updates import LARGEST_GRADIENT
 
-_PLAIN = {Tensor}
+_PLAIN, _WIDEST_ELEMENT = {Tensor}, 16
 #: For a gradient of at most this size, the cost lies in making a result for it. So many of those are joined.
 _SMALL, _MANY = 1024, 24
 #: Their own norms are then taken in one backward of so many, and when their joint norm has doubled.
@@ -30,13 +30,17 @@ class Updates:
         self.may_join = True
 
     def norms_on_host(self, gradients: list[Tensor]) -> list[float] | None:
-        """The quick way, for gradients of which none is freed. None where it does not apply.
+        """The quick way. None where it does not apply.
 
         If many are small, and they are much as they were, there is only one norm for all together.
         """
         if set(map(type, gradients)) != _PLAIN:
             return None
         try:
+            # Without memory a tensor's address is only its offset. To ask each storage would cost more than the norms.
+            offsets = map(mul, map(Tensor.storage_offset, gradients), repeat(_WIDEST_ELEMENT))
+            if not all(map(gt, map(pointer_of, gradients), offsets)):
+                return None
             if len(gradients) >= _MANY and (joint := self._joint_norm(gradients)) is not None:
                 return [joint]
             return list(map(item_of, norms_of(gradients)))

@@ -67,8 +67,9 @@ class Rerun:
                 undo.callback(internals.EagerStance(lambda: None).end)
             undo.enter_context(internals.backward_may_nest())
             undo.enter_context(_without_data_parallel(self._context, state))
-            undo.callback(setattr, sys, "breakpointhook", sys.breakpointhook)
-            sys.breakpointhook = lambda *_, **__: None  # The program has stopped there already.
+            if sys.breakpointhook is not _pass_breakpoint:  # Another thread may be in a rerun.
+                undo.callback(setattr, sys, "breakpointhook", sys.breakpointhook)
+                sys.breakpointhook = _pass_breakpoint
             undo.callback(setattr, state, "rerun", state.rerun)
             for name in ("defers", "count", "counted_from_start"):
                 undo.callback(setattr, state, name, getattr(state, name))
@@ -235,6 +236,10 @@ class _Entrance(torch.autograd.Function):
 
 class NeedsGraph(BaseException):
     """The call differentiates something, so it cannot run without its saved tensors."""
+
+
+def _pass_breakpoint(*_: object, **__: object) -> None:
+    """The program has stopped there already."""
 
 
 def _refuse_to_unpack(_: None) -> Tensor:

@@ -1,7 +1,7 @@
 """The short way through the commonest healthy step on the host: a plain call, a loss of its one result, an update.
 
 A step's own work leaves the processor's caches cold, so our cost goes with how much of our code runs. Each method here
-either leaves things as the long way would, or declines and has changed nothing. It sends no event, since each part
+either leaves things as the long way would, or declines and leaves it to that. It sends no event, since each part
 repeats one that was announced. It takes no shield, since the program has no mode of its own and the tensors are plain.
 """
 
@@ -20,6 +20,7 @@ from ...tensors.devices import capture_probes
 from ...tensors.torch_internals import (
     graph_task,
     has_function_mode,
+    has_other_step_hooks,
     hide_from_compiler,
     in_transform,
     mode_at,
@@ -111,7 +112,7 @@ class Steady:
             call = state.calls.live.newest()
             if call is None or call.is_watched or call.sources or type(loss) is not Tensor or loss.ndim:
                 return None
-            node: Any = loss.grad_fn if loss.is_cpu else None
+            node: Any = loss.grad_fn if loss.is_cpu and loss.is_floating_point() else None
             while type(node).__name__ in BOUNDED and len(edges := node.next_functions) == 1:
                 ((following, position),) = edges
                 if following is not None and (edge := (sequence_number_of(following), position)) in call.edges:
@@ -163,14 +164,13 @@ class Steady:
         if state is None or state.in_optimizer or is_inference_mode_enabled():
             return None
         try:
-            site = context.sites.here(frame)
-            is_usual = is_bounded(optimizer) and optimizer.param_groups[0]["lr"] and self._clock.is_led_by(optimizer)
-            if not (is_usual and context.update_counts.goes_on(optimizer)):
-                (context.plan.announced or set()).discard(site)  # The next one is then no repeat either.
+            if watcher.updates.is_doubtful or has_other_step_hooks(optimizer) or not is_bounded(optimizer):
                 return None
-            if watcher.updates.is_doubtful or not watcher.leaves.knows(optimizer):
+            if not (self._clock.is_led_by(optimizer) and optimizer.param_groups[0]["lr"]):
                 return None
-            if not self._is_repeat(site):
+            if not (context.update_counts.goes_on(optimizer) and watcher.leaves.knows(optimizer)):
+                return None
+            if not self._is_repeat(site := context.sites.here(frame)):
                 return None
         except Exception as error:
             context.session.fault(error)

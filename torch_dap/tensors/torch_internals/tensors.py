@@ -13,7 +13,7 @@ _set_version = private("_C._autograd._unsafe_set_version_counter", REWIND)
 _map_only = private("utils._pytree.tree_map_only", REWIND)
 #: The methods themselves, past any wrapper.
 item_of: Callable[[Tensor], Any] = private("_C.TensorBase.item")
-list_of: Callable[[Tensor], Any] = private("_C.TensorBase.tolist")
+pointer_of: Callable[[Tensor], int] = private("_C.TensorBase.data_ptr")
 flattened: Callable[[list[Tensor]], Tensor] = private("_C._nn.flatten_dense_tensors")
 norms_of: Callable[[list[Tensor]], list[Tensor]] = private("_foreach_norm")
 #: The tensor under the wrappers of `torch.func`'s transforms. Public since torch 2.7.

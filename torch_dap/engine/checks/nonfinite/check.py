@@ -1,6 +1,5 @@
 """The check that follows non-finite values. It only routes the events to the other files of this folder."""
 
-import math
 from collections.abc import Sequence
 from traceback import walk_tb
 
@@ -14,11 +13,11 @@ from ...base.stacks import Author, Stack, place_of, without_our_frames
 from ...check import EVENTS, Check, Needs, Requires
 from ...context import Context
 from ...ops.custom_functions import CustomFunction
-from ...ops.finite import read, sums_of
 from ...ops.operation import Operation
 from ...ops.thread_state import ThreadState
 from ...ops.training import Backward, Uncaught, Unexplained, Update
 from ...plan import Watching
+from ...report.watched_steps import WatchedSteps
 from . import blame
 from .births import Births
 from .external_values import ExternalValues
@@ -52,6 +51,7 @@ class NonFinite(Check):
         self._reads = Reads(context, store, self._finder, self._reports, training)
         self._backwards = Backwards(context, self._finder, self._reports, training, self._reads.tests)
         self._reruns = Reruns(context, store, ranks)
+        self._history = WatchedSteps(context)
         self._tame = TameUpdates(context, store)
         self._unseen = UnseenWrites(context, store)
         #: The store's two counts at the last update.
@@ -158,7 +158,8 @@ class NonFinite(Check):
         if losses and self._context.loss_scale.is_on and not plan.needs_mode:
             # With no provenance to tell a scaled overflow from a bad loss, the loss before the scaling is judged.
             losses = [] if backward.unscaled_loss is None else [backward.unscaled_loss]
-        bad_loss = None if self._note_loss(backward) else self._finder.of_loss(losses)
+        is_finite = plan.watching is Watching.OPERATIONS and self._history.note_loss(backward)
+        bad_loss = None if is_finite else self._finder.of_loss(losses)
         self._backwards.before_backward(backward, bad_loss)
         if backward.accumulates:
             if self._reads.has_work:
@@ -171,6 +172,8 @@ class NonFinite(Check):
         context = self._context
         saw_something = not context.plan.needs_mode or self._store.activity != backward.memo.get(self)
         self._training.has_gradients |= backward.accumulates
+        if context.plan.wants_harm and context.plan.watching is Watching.OPERATIONS:
+            self._history.after_backward(backward)
         if context.plan.wants_harm and not backward.is_deferred:
             self._backwards.after_backward(
                 backward, self._finder.of_gradients(backward.parameters) if saw_something else None
@@ -194,8 +197,8 @@ class NonFinite(Check):
             return
         if plan.needs_mode:
             self._unseen.after_update(update)
-        if plan.watching is Watching.OPERATIONS and not hasattr(update.optimizer, "found_inf"):  # Those are scaled.
-            self._context.history.note_norms(self._context.session.step, *update.gradient_norms)
+        if plan.watching is Watching.OPERATIONS:
+            self._history.after_update(update)
         self._reads.tests.updated()
         seen, self._activity_seen = self._activity_seen, (store.activity, store.suspicious_activity)
         if plan.needs_mode and seen[0] == store.activity:
@@ -267,16 +270,6 @@ class NonFinite(Check):
                     self._reports.report(harm, state)
                 self._reads.waiting.settle()
                 self._reads.tests.finish()
-
-    def _note_loss(self, backward: Backward) -> bool:
-        """For the history, which cheap watching keeps by itself. True shows that the only loss is finite."""
-        loss = backward.losses[0] if len(backward.losses) == 1 else None
-        shown = loss if backward.unscaled_loss is None else backward.unscaled_loss
-        if self._context.plan.watching is not Watching.OPERATIONS or shown is None or not (sums := sums_of([shown])):
-            return False
-        (value,) = read(sums)
-        self._context.history.note_loss(self._context.session.step, value)
-        return shown is loss and math.isfinite(value)
 
     def _rest_if_calm(self) -> None:
         is_calm = self._last_activity == self._store.activity and self._context.plan.is_cheap

@@ -78,8 +78,16 @@ class LearningRateStuck(SilentRule):
         if self._schedulers and not self._met.get(optimizer):
             self._met.set(optimizer, True)
             self._find_strays(optimizer)
-        if not (self.is_light or self._strays):
-            self._hear_every_update(False)
+        self._follow_zero(optimizer)
+        self._hear_every_update(bool(self._strays or self._zero))
+
+    def finish(self) -> None:
+        if self._zero:
+            first, last = self._zero
+            if last - first + 1 >= max(_FEWEST_STEPS_AT_ZERO, (last + 1) / 4):
+                self._say_zero(first, last)
+
+    def _follow_zero(self, optimizer: Optimizer) -> None:
         for group in optimizer.param_groups:
             rate = group.get("lr")
             if type(rate) is float and rate:
@@ -95,12 +103,6 @@ class LearningRateStuck(SilentRule):
             self._sites = (self.here(), self._scheduled_at.get(optimizer))
         elif self.step - first + 1 == LONG_ENOUGH:
             self._say_zero(*self._zero)
-
-    def finish(self) -> None:
-        if self._zero:
-            first, last = self._zero
-            if last - first + 1 >= max(_FEWEST_STEPS_AT_ZERO, (last + 1) / 4):
-                self._say_zero(first, last)
 
     def _hear_every_update(self, is_wanted: bool) -> None:
         if self.is_light is is_wanted:
