@@ -342,3 +342,17 @@ def test_what_leaves_no_nan_behind_is_judged_as_on_the_cpu(device, tmp_path):
     assert_each_is_blamed(program, result)
     collapsed = [each["origin"]["line"] for each in result.warnings if each["rule"] == "inf-collapsed"]
     assert collapsed == marked(program, "COLLAPSES")
+
+
+@on_devices()
+def test_spoiled_running_statistics_are_found_although_the_loss_is_finite(device, tmp_path):
+    body = """
+        class Normalised(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.norm = nn.BatchNorm1d(4)
+            def forward(self, x):
+                return self.norm(x + 1e25 * (x == 0) * torch.arange(2.0, device=x.device)[:, None])  # ORIGIN
+        train(Normalised())
+    """
+    assert_each_is_blamed(*run_late(device, tmp_path, body))

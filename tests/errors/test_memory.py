@@ -21,7 +21,9 @@ def help_for(path, check):
         return str(get_engine().explain_exception(raised.value))
 
 
-def test_modules_weights_and_variables_are_named_late_in_a_run(tmp_path):
+def test_modules_weights_and_variables_are_named_late_in_a_run(tmp_path, request):
+    gc.freeze()  # The help counts every tensor in the process, so those of earlier tests are hidden.
+    request.addfinalizer(gc.unfreeze)
     setup = f"""
         class Net(nn.Module):
             def __init__(self):

@@ -24,6 +24,7 @@ def library():
             partial = path.with_suffix(".partial")
             compiler = [os.environ.get("CXX", "c++"), "-std=c++20", "-shared", "-fPIC", f"-I{torch}/include"]
             linking = [f"-L{torch}/lib", f"-Wl,-rpath,{torch}/lib", "-lc10", "-ltorch_cpu"]
+            compiler += [f"-I{sys.prefix}/include"]  # Where conda's torch has its headers.
             subprocess.run([*compiler, SOURCE, "-o", partial, *linking], check=True)
             partial.rename(path)
     return path

@@ -34,6 +34,16 @@ torch.utils.generate_methods_for_privateuse1_backend()
 synchronize = _module.synchronize
 
 
+def _batch_norm(x, weight, bias, mean, variance, *settings):
+    """The fallback copies back only what a schema declares written, and this one's leaves out its statistics."""
+    statistics = () if mean is None else (mean, variance)
+    return torch.ops.aten._native_batch_norm_legit(x, weight, bias, *statistics, *settings)
+
+
+_kernels = torch.library.Library("aten", "IMPL")
+_kernels.impl("native_batch_norm", _batch_norm, "PrivateUse1")
+
+
 def _variable(name):
     return ctypes.c_long.in_dll(_native, name)
 
