@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 import torch
 
+from tests.support.older_torch import skip_unless_saved_tensors_show
 from tests.support.programs import execute, marked, watching, write
 from torch_dap.engine.core import get_engine
 from torch_dap.engine.rewind.steady import Steady
@@ -181,6 +182,8 @@ def test_a_fault_gets_its_line(tmp_path, monkeypatch, name):
 @pytest.mark.parametrize("name", ERRORS)
 def test_an_error_gets_its_help(tmp_path, monkeypatch, name):
     parts, expected = ERRORS[name]
+    if name in ("a write after the call", "memory held for backward"):
+        skip_unless_saved_tensors_show()
     _, _, notes = both_ways(written(tmp_path, **parts), monkeypatch)
     assert expected in notes and f"torch-dap (step {STEP})" in notes
 

@@ -6,6 +6,7 @@ import traceback
 import pytest
 
 from tests.errors.mistakes import LATE, MISTAKES, written
+from tests.support.older_torch import skip_unless_saved_tensors_show
 from tests.support.programs import execute, marked, watching
 from torch_dap.engine.core import get_engine
 
@@ -26,6 +27,7 @@ def frames(error):
 def test_the_help_names_the_cause_and_leaves_the_error_as_it_was(tmp_path, request, name, check, step):
     path = written(tmp_path, name, step)
     if name.startswith("memory"):  # The help counts every tensor in the process, so those of earlier tests are hidden.
+        skip_unless_saved_tensors_show()
         gc.collect()
         gc.freeze()
         request.addfinalizer(gc.unfreeze)

@@ -5,6 +5,7 @@ import re
 import pytest
 
 from tests.rules.programs import first_and_second, program, warnings_of
+from tests.support.older_torch import skip_unless_saved_tensors_show
 from tests.support.programs import execute, marked, watching
 
 FAULTS = {
@@ -424,6 +425,7 @@ def test_a_long_job_does_not_wait_for_its_end(rule, tmp_path):
 
 
 def test_a_kept_graph_s_growth_is_what_each_step_saved(tmp_path):
+    skip_unless_saved_tensors_show()
     body = """
         optimizer, total = Adam(model.parameters()), 0
         for _ in range(25):
