@@ -77,9 +77,21 @@ def around_pauses(handle: Callable[[Pause], None]) -> None:
     wrap("pydevd:PyDB", "do_wait_suspend", do_wait_suspend)
 
 
+def _current_thread() -> threading.Thread:
+    """While Python makes the object for a foreign thread, pydevd's monitoring would make a second and stop on that.
+
+    So it is made inside a profile function, where nothing is monitored.
+    """
+    if all(thread.ident != threading.get_ident() for thread in threading.enumerate()):
+        before = sys.getprofile()
+        sys.setprofile(lambda *_: threading.current_thread())
+        sys.setprofile(before)
+    return threading.current_thread()
+
+
 def introduce_thread() -> None:
     """pydevd has not met a thread that Python did not start. This has it list and trace the calling one."""
-    debugger, thread = current_debugger(), threading.current_thread()
+    debugger, thread = current_debugger(), _current_thread()
     if debugger is not None:
         debugger.notify_thread_created(get(f"{CONSTANTS}:get_current_thread_id")(thread), thread)
         debugger.enable_tracing()
@@ -87,7 +99,7 @@ def introduce_thread() -> None:
 
 def suspend(frame: Any, announce: Callable[[], None]) -> None:
     """Stops the calling thread as at a breakpoint in `frame`, and returns when it resumes."""
-    debugger, thread = current_debugger(), threading.current_thread()
+    debugger, thread = current_debugger(), _current_thread()
     if debugger is None:
         return
     info = get(THREAD_INFO)(thread)
