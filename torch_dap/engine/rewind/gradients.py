@@ -23,9 +23,8 @@ class Updates:
         self._zeros = 0
         self.is_doubtful = True
         self._total, self._turns_left = 0.0, 0
-        #: Which of the gradients were small when each was last measured, and which were not.
+        #: Which of the gradients were small when each was last measured.
         self._are_small: list[bool] = []
-        self._are_large: list[bool] = []
         #: False once some optimizer has made it necessary to know each gradient's own norm.
         self.may_join = True
 
@@ -51,12 +50,12 @@ class Updates:
         self._turns_left -= 1
         if self._turns_left < 0 or len(gradients) != len(self._are_small) or not self.may_join:
             self._are_small = [size <= _SMALL for size in map(Tensor.numel, gradients)]
-            self._are_large = list(map(not_, self._are_small))
             self._turns_left = _SELDOM - 1
             return None
         if sum(self._are_small) < _MANY:
             return None
-        parts = [flattened(list(compress(gradients, self._are_small))), *compress(gradients, self._are_large)]
+        large = compress(gradients, map(not_, self._are_small))
+        parts = [flattened(list(compress(gradients, self._are_small))), *large]
         norm = math.hypot(*map(item_of, norms_of(parts)))
         return norm if norm <= 2 * self._total else None
 

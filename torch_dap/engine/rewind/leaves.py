@@ -33,12 +33,12 @@ class Leaves:
         return bool(self._optimizers)
 
     def knows(self, optimizer: Optimizer) -> bool:
-        return self._optimizers.get(optimizer) == sum(map(len, map(_PARAMETERS, optimizer.param_groups)))
+        return self._optimizers.get(optimizer) == _parameter_count(optimizer)
 
     def note_optimizer(self, optimizer: Optimizer) -> None:
         """New parameters may belong to new layers, so graphs are walked again."""
         if not self.knows(optimizer):
-            self._optimizers[optimizer] = sum(map(len, map(_PARAMETERS, optimizer.param_groups)))
+            self._optimizers[optimizer] = _parameter_count(optimizer)
             self._known.clear()
 
     def with_gradients(
@@ -74,6 +74,10 @@ class Leaves:
             leaves = [leaf for leaf in leaves if leaf is not None]
             self._known[callees] = (lessons, dict.fromkeys(map(reference_to, leaves)))
         return leaves + [leaf for leaf in between if reference_to(leaf) not in known] if between else leaves
+
+
+def _parameter_count(optimizer: Optimizer) -> int:
+    return sum(map(len, map(_PARAMETERS, optimizer.param_groups)))
 
 
 def _with_gradients(leaves: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:

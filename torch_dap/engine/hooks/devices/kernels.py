@@ -17,7 +17,7 @@ from ...ops.table import OpInfo, Role, tensors_in
 def careful_call(info: OpInfo, args: Any, kwargs: Any) -> Callable[[Context, Operation], Any] | None:
     """What to call in place of the kernel, for an operation that `may_need_care`."""
     if info.may_assert:
-        return None if getattr(args[0], "is_cpu", True) or not is_at_risk(args) else _judge_then_call
+        return _judge_then_call if is_at_risk(args) else None
     if info.role is Role.READ:
         return _read_replayed if devices.has_captured else None
     return _copy_then_wait if late_source(info, args, kwargs) is not None else None

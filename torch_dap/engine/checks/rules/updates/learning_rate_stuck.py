@@ -126,7 +126,6 @@ class LearningRateStuck(SilentRule):
                 self._strays.ensure(used, WeakTable).set(scheduler, stray)
                 owner = next(kind for kind in type(scheduler).__mro__ if "step" in vars(kind))
                 self.steady_functions = (*self.steady_functions, (owner, "step"))  # type: ignore[assignment]
-                self.is_light = False
                 self.replan()
 
     def _follow(self, scheduler: LRScheduler, stray: _Stray, used: Optimizer) -> None:
