@@ -1,6 +1,9 @@
 """The short way through a healthy step changes nothing that the user is told, whatever happens next."""
 
 import gc
+import re
+import sys
+import threading
 from collections import Counter
 
 import pytest
@@ -9,9 +12,17 @@ import torch
 from tests.support.older_torch import skip_unless_saved_tensors_show
 from tests.support.programs import execute, marked, watching, write
 from torch_dap.engine.core import get_engine
-from torch_dap.engine.rewind.steady import Steady
+from torch_dap.engine.ops.call_sites import Sites
+from torch_dap.engine.ops.module_names import ModuleNames
+from torch_dap.engine.rewind.steady.backwards import SteadyBackwards
+from torch_dap.engine.rewind.steady.calls import SteadyCalls
+from torch_dap.engine.rewind.steady.losses import SteadyLoss
+from torch_dap.engine.rewind.steady.part import LastSite, Steady
+from torch_dap.engine.rewind.steady.updates import SteadyUpdates
+from torch_dap.tensors import torch_internals
 
 STEP = 50
+PARTS = {SteadyCalls: "begin", SteadyLoss: "run", SteadyBackwards: "begin", SteadyUpdates: "begin"}
 
 PROGRAM = """
 class Net(nn.Module):
@@ -35,13 +46,15 @@ for step in range(STEP + {more}):
     optimizer.zero_grad()
     out = model(x, keep)
     {between}
-    loss = F.cross_entropy(out, target)
+    loss = {loss}
     loss.backward()
     {after}
     optimizer.step()  # STEP
 """
 NORMALISED = "hidden = hidden / hidden.norm(dim=-1, keepdim=True)  # BLAMED"
 ROOT = "hidden = hidden * hidden.square().sum(-1, keepdim=True).sqrt()  # BLAMED"
+HOOK = "is_late and out.register_hook(lambda g: g * keep / keep)"
+IGNORED = "if is_late: target.fill_(-100)"
 COMPILED = 'torch.compile(net, backend="aot_eager"); net.drop.p = 0.0'
 
 HITS = {
@@ -54,6 +67,32 @@ HITS = {
     "the loss": {"between": "if is_late: out = out * keep.log()  # BLAMED"},
     "the backward of the loss": {"between": "if is_late: out = (out.abs() * keep).sqrt()  # BLAMED"},
     "a hook in the call": {"forward": "hidden = hidden + 1; hidden.register_hook(lambda g: g * keep / keep)  # BLAMED"},
+    "a hook on the call's result": {"forward": f"out = self.head(hidden); {HOOK}; return out  # BLAMED"},
+    "a loss with every label ignored": {"between": IGNORED, "loss": "F.cross_entropy(out, target)  # BLAMED"},
+    "a loss as a module": {
+        "model": "net; criterion = nn.CrossEntropyLoss()",
+        "between": IGNORED,
+        "loss": "criterion(out, target)  # BLAMED",
+    },
+    "a loss in a checkpoint": {
+        "model": "net; from torch.utils.checkpoint import checkpoint",
+        "before": "run = checkpoint if step > 47 else lambda function, *args, **_: function(*args)",
+        "between": IGNORED,
+        "loss": "run(F.cross_entropy, out, target, use_reentrant=False)  # BLAMED",
+    },
+    "the backward of a loss function": {
+        "between": "weight = torch.full((3,), 1e-30 if is_late else 1.0)",
+        "loss": "F.cross_entropy(out, target, weight)  # BLAMED\n    if is_late: loss = loss * 1e30",
+    },
+    "a draw that only the same generator repeats": {
+        "before": "at = torch.Generator().manual_seed(step); torch.set_rng_state(at.get_state()); net.drop.p = 0.0",
+        "forward": "hidden = hidden + (torch.rand(()) - self.draw + keep).abs().log().clamp(max=0)  # BLAMED",
+        "model": f"net; net.draw = torch.rand((), generator=torch.Generator().manual_seed({STEP}))",
+    },
+    "under autocast": {
+        "forward": "hidden = hidden + 0 * (self.inner(x).dtype != torch.bfloat16 or keep).reciprocal()  # BLAMED",
+        "model": "torch.autocast('cpu', torch.bfloat16)(net)",
+    },
     "a read in the call": {"forward": "(keep.min() / keep.min()).item()  # BLAMED"},
     "a gradient changed by hand": {"after": "net.head.bias.grad.div_(keep.min())  # BLAMED"},
     "a rate that a hook sets": {
@@ -76,6 +115,12 @@ ERRORS = {
         },
         "labels = torch.zeros(",
     ),
+    "a label out of range": ({"between": "if is_late: target = target + 3"}, "target + 3"),
+    "a label overwritten after the loss": (
+        {"loss": "F.cross_entropy(out, target); is_late and target.zero_()"},
+        "saved for backward by nll_loss_forward",
+    ),
+    "a loss that was detached": ({"loss": "F.cross_entropy(out, target)\n    if is_late: loss = loss.data"}, "detach"),
     "a second backward": ({"after": "if is_late: loss.backward()"}, "freed by the backward of step 50"),
     "a write after the call": ({"between": "if is_late: x.add_(1)"}, "overwritten by add"),
     "memory held for backward": (
@@ -111,6 +156,12 @@ HEALTHY = {
         "forward": "hidden = hidden + self.extra",
         "after": "net.extra.grad = None",
     },
+    "a complex loss": {"after": "(model(x, keep).sum() * 1j).sum().backward(torch.tensor(1j))"},
+    "a loss for each sample": {"after": "F.cross_entropy(model(x, keep), target, reduction='none').sum().backward()"},
+    "a model that is dropped before backward": {
+        "model": "net; other = copy.copy(net)",
+        "between": "out = (other or net)(x, keep); other = step < STEP and other",
+    },
     "a new layer": {"before": "if is_late: optimizer.add_param_group({'params': net.many.append(torch.ones(4))[-1]})"},
     "a resume": {"before": "if is_late: optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))"},
     "a sparse gradient": {
@@ -130,6 +181,7 @@ def forget_compiled_code():
 
 def written(folder, **parts):
     usual = {"forward": "", "before": "", "between": "", "after": "", "model": "net", "many": 1, "more": 4}
+    usual |= {"loss": "F.cross_entropy(out, target)"}
     return write(folder, f"STEP = {STEP}" + PROGRAM.format(**usual | parts))
 
 
@@ -139,13 +191,13 @@ def told(path):
     with watching("harm", check="auto") as seen:
         try:
             weights = repr([each.tolist() for each in execute(path)["net"].parameters()])
-        except (RuntimeError, ValueError) as error:
+        except (RuntimeError, ValueError, IndexError) as error:
             get_engine().explain_exception(error, adds_note=True)
             notes = "\n".join([str(error), *getattr(error, "__notes__", ())])
         finally:
             gc.unfreeze()
     torch.compiler.reset()
-    return seen, weights, notes
+    return seen, weights, notes and re.sub(r"(?<=Tensors hold )(\d+)\.\d+", r"\1", notes)  # The long way holds 40 kB.
 
 
 def both_ways(path, monkeypatch):
@@ -160,14 +212,16 @@ def both_ways(path, monkeypatch):
 
         return begin
 
-    for name in ("begin_call", "begin_backward", "begin_update"):
-        monkeypatch.setattr(Steady, name, counting(name, getattr(Steady, name)))
+    for part, name in PARTS.items():
+        monkeypatch.setattr(part, name, counting(part, getattr(part, name)))
     short = told(path)
-    assert len(taken) == 3 and min(taken.values()) > 2, taken
+    assert len(taken) == len(PARTS) and min(taken.values()) > 2, taken
     monkeypatch.setattr(Steady, "_state", lambda _: None)
     long = told(path)
     said = [([each.message for each in (*seen.hits, *seen.warnings)], seen.notices) for seen, _, _ in (short, long)]
-    assert (said[0], short[1:]) == (said[1], long[1:])
+    assert said[0] == said[1]
+    assert short[1] == long[1]
+    assert short[2] == long[2]
     return short
 
 
@@ -179,13 +233,24 @@ def test_a_fault_gets_its_line(tmp_path, monkeypatch, name):
     assert ([hit.origin.line], hit.step) == (marked(path, "BLAMED") or marked(path, "STEP"), STEP), hit.message
 
 
+def test_a_hook_after_the_call_is_not_blamed_on_the_call(tmp_path, monkeypatch):
+    hit = both_ways(written(tmp_path, between=HOOK), monkeypatch)[0].hits[0]
+    assert hit.step == STEP and "before watching began" not in hit.message
+
+
 @pytest.mark.parametrize("name", ERRORS)
 def test_an_error_gets_its_help(tmp_path, monkeypatch, name):
     parts, expected = ERRORS[name]
-    if name in ("a write after the call", "memory held for backward"):
+    if name in ("a write after the call", "memory held for backward", "a label overwritten after the loss"):
         skip_unless_saved_tensors_show()
     _, _, notes = both_ways(written(tmp_path, **parts), monkeypatch)
     assert expected in notes and f"torch-dap (step {STEP})" in notes
+
+
+def test_a_loss_that_ran_unwatched_has_its_line(tmp_path):
+    path = written(tmp_path, after="if is_late: torch.cat([loss, out])", loss="F.cross_entropy(out, target)  # MADE")
+    notes = told(path)[2]
+    assert re.search(rf"tensors\[0\] got its shape at \S+:{marked(path, 'MADE')[0]}:.*\n  f32\[4,3\] +before", notes)
 
 
 @pytest.mark.parametrize("rule", WARNINGS)
@@ -200,3 +265,71 @@ def test_a_healthy_job_is_quiet_and_ends_as_under_plain_python(tmp_path, monkeyp
     seen, weights, _ = both_ways(path, monkeypatch)
     assert (seen.hits, seen.warnings) == ([], [])
     assert weights == repr([each.tolist() for each in execute(path)["net"].parameters()])
+
+
+def test_the_last_site_is_given_only_for_the_same_stack():
+    sites, found = Sites(ModuleNames(get_engine().clock)), []
+    last = LastSite(sites)
+
+    def hook():
+        frame = sys._getframe(1)
+        found.append((last.here(frame), sites.here(frame), last._known[2]))
+
+    def step():
+        hook()
+
+    def loop():
+        for _ in range(3):
+            step()
+        step()
+        (lambda: step())()
+        hook()
+
+    thread = threading.Thread(target=loop)  # Under pytest a stack is too deep to be remembered.
+    thread.start()
+    thread.join()
+    assert all(given is right for given, right, _ in found)
+    assert len({right for _, right, _ in found}) == 4 and found[2][2] is found[0][1]
+
+
+LOSSES = """
+def losses(x, classes):
+    chances, other = x.sigmoid(), x.detach().flip(0).sigmoid()
+    total = F.cross_entropy(x, classes) + F.nll_loss(x, classes) + F.binary_cross_entropy(chances, other)
+    return total + F.mse_loss(x, other) + F.l1_loss(x, other) + F.smooth_l1_loss(x, other) + F.huber_loss(x, other)
+
+torch.manual_seed(0)
+x, classes, graphs = nn.Parameter(torch.randn(4, 3)), torch.randint(3, (4,)), []
+optimizer, function = torch.optim.Adam([x]), {function}
+for _ in range(STEP):
+    optimizer.zero_grad()
+    function(x, classes).backward()
+    {update}
+"""
+COUNTING = "backend=lambda graph, _: graphs.append(graph) or graph"
+TAKERS = {
+    "plain Python": ("losses", "optimizer.step()"),
+    "TorchScript": ("torch.jit.script(losses)", "optimizer.step()"),
+    "the JIT's tracer": ("torch.jit.trace(losses, (x, classes), check_trace=False)", "optimizer.step()"),
+    "Dynamo": (f"torch.compile(losses, fullgraph=True, {COUNTING})", "optimizer.step()"),
+    "a compiled update": (f"losses; update = torch.compile(lambda: optimizer.step(), {COUNTING})", "update()"),
+    "a scripted update": (
+        "losses; from torch.distributed.optim import _FunctionalAdam as Adam; other = Adam([x])",
+        "other.step([x.grad])",
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", TAKERS)
+def test_torch_s_compilers_take_our_wrappers_for_what_they_wrap(tmp_path, name):
+    function, update = TAKERS[name]
+    path = write(tmp_path, f"STEP = {STEP}" + LOSSES.format(function=function, update=update))
+    owner, names = torch_internals.LOSS_FUNCTIONS
+    originals = [getattr(owner, each) for each in names]
+    with watching("harm", check="auto") as seen:
+        watched = execute(path)
+    torch.compiler.reset()
+    plain = execute(path)
+    assert torch.equal(watched["x"], plain["x"]) and len(watched["graphs"]) == len(plain["graphs"])
+    assert (seen.hits, seen.notices) == ([], []) and [getattr(owner, each) for each in names] == originals

@@ -1,5 +1,6 @@
 """What is watched in the current step, and who hears of it. It is replaced whole, so threads need no lock."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from enum import Enum
 
@@ -67,6 +68,7 @@ class Plan:
         if self.keeps_calls or (self.is_on and is_full):
             change = _next_change(self._step, is_full, self.is_cheap)
             self._until = min(change, self._until or change)
+        self.last_step = math.inf if self._until is None else self._until - 1
         self.unshielded = {
             event for event, checks in self.listeners.items() if all(event in needs[each].unshielded for each in checks)
         }

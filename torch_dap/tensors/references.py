@@ -28,6 +28,12 @@ def reference_to(tensor: Tensor) -> TensorRef:
     return reference
 
 
+def references_to(tensors: list[Tensor]) -> list[TensorRef]:
+    """For many, of which most have one already."""
+    found: list[Any] = list(map(_known.get, map(id, tensors)))
+    return found if all(found) else list(map(reference_to, tensors))
+
+
 def allowing_swaps(original: Callable[..., Any]) -> Callable[..., Any]:
     """For `torch.utils.swap_tensors`."""
 

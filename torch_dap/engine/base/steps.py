@@ -32,6 +32,12 @@ class Clock:
     def is_led_by(self, optimizer: object) -> bool:
         return not self._is_manual and self._leader() is optimizer
 
+    def advance_untold(self) -> int:
+        """For the leader's step, where the caller does all that follows from it. Returns the step that has ended."""
+        self._is_borrowed = False
+        self.step += 1
+        return self.step - 1
+
     def told(self) -> None:
         """From the first call on, the step is the number of calls, whatever an optimizer had counted before."""
         following = self.step + 1 if self._is_manual else 1

@@ -15,7 +15,7 @@ from ..ops.thread_state import ThreadState
 from ..ops.training import Backward, leaves_under
 from ..rewind.backwards import BackwardWatcher
 from ..rewind.graph import Graph
-from ..rewind.steady import Chain, Steady
+from ..rewind.steady.backwards import Chain, SteadyBackwards
 from ..rewind.watcher import Watcher
 from .devices.autograd_threads import begin_backward, end_backward, mark_nodes
 from .grad_scaler import GradScalerHooks
@@ -27,7 +27,7 @@ class BackwardHooks:
     def __init__(self, context: Context, watcher: Watcher, births: PendingBirths, scaler: GradScalerHooks) -> None:
         self._context = context
         self._watcher = BackwardWatcher(context, watcher)
-        self._steady = Steady(context, watcher)
+        self._steady = SteadyBackwards(context, watcher)
         self._births = births
         self._scaler = scaler
         self._running: dict[ThreadState, Backward] = {}
@@ -43,9 +43,8 @@ class BackwardHooks:
             try:
                 if is_dynamo_compiling():
                     return original(roots, *args, **kwargs)
-                accumulates, frame = bool(kwargs.get("accumulate_grad")), sys._getframe().f_back
-                is_plain = accumulates and len(roots) == 1 and not any(args[1:])
-                if is_plain and (chain := steady.begin_backward(roots[0], frame)):
+                accumulates, frame = kwargs.get("accumulate_grad", False), sys._getframe(1)
+                if accumulates and len(roots) == 1 and not any(args[1:]) and (chain := steady.begin(roots[0], frame)):
                     return self._run_steady(chain, original, roots, args, kwargs)
                 if not context.is_running():
                     return original(roots, *args, **kwargs)
@@ -122,22 +121,22 @@ class BackwardHooks:
         return result
 
     def _run_steady(self, chain: Chain, engine: Function, roots: Sequence[Any], args: Any, kwargs: Any) -> Any:
-        state, steady = chain.state, self._steady
+        state, steady = chain[0], self._steady
         state.backward_frame, state.backward_sites = sys._getframe(), {}
         try:
             try:
                 result = engine(roots, *args, **kwargs)
-                if steady.end_backward(chain, roots[0]):
+                if steady.end(chain, roots[0]):
                     return result
             finally:
                 state.backward_frame = None
                 state.resume()
         except BaseException as error:
-            backward = Backward(self._context, state, roots, True, chain.site)
+            backward = Backward(self._context, state, roots, True, chain[1])
             self._failed(backward, steady.graph_of(chain, roots[0]), True, error)
             raise
         self._births.settle(state)
-        backward = Backward(self._context, state, roots, True, chain.site)
+        backward = Backward(self._context, state, roots, True, chain[1])
         self._returned(backward, steady.graph_of(chain, roots[0]), True, (), result)
         return result
 

@@ -23,16 +23,17 @@ def hide_first_gradient(context: Context, patches: Patches) -> None:
     """Making it is an operation, and has an address wherever operations are counted."""
 
     def around(original: Function) -> Function:
-        unwatched = _without_the_mode(original)
-        internals.hide_from_compiler(unwatched, with_callees=False)
-
         def make_gradients(*args: Any, **kwargs: Any) -> Any:
             is_hidden = not is_dynamo_compiling() and context.plan.is_cheap and not context.plan.records_calls
+            mode = pop_mode(None) if is_hidden and mode_count() == 1 and type(mode_at(0)) is Mode else None
             try:
-                return (unwatched if is_hidden else original)(*args, **kwargs)
+                return original(*args, **kwargs)
             except BaseException as error:
                 leave_out_this_frame(error)
                 raise
+            finally:
+                if mode is not None:
+                    push_plain_mode(mode)
 
         return make_gradients
 
@@ -40,15 +41,17 @@ def hide_first_gradient(context: Context, patches: Patches) -> None:
 
 
 def _without_the_mode(original: Function) -> Function:
-    def unwatched(*args: Any, **kwargs: Any) -> Any:
-        mode = pop_mode(None) if not is_dynamo_compiling() and mode_count() == 1 and type(mode_at(0)) is Mode else None
+    def unwatched(*args: Any) -> Any:
         try:
-            return original(*args, **kwargs)
+            if is_dynamo_compiling() or mode_count() != 1 or type(mode_at(0)) is not Mode:
+                return original(*args)
+            mode = pop_mode(None)
+            try:
+                return original(*args)
+            finally:
+                push_plain_mode(mode)
         except BaseException as error:
             leave_out_this_frame(error)
             raise
-        finally:
-            if mode is not None:
-                push_plain_mode(mode)
 
     return unwatched

@@ -4,7 +4,7 @@ from functools import partial
 from threading import get_ident
 from typing import Any
 
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from ..base.stacks import without_our_frames
 from ..check import FunctionCall, FunctionName
@@ -35,7 +35,7 @@ class FunctionCallHooks:
 
         def call_function(*args: Any, **kwargs: Any) -> Any:
             try:
-                if is_compiling() or function not in context.plan.functions:
+                if is_dynamo_compiling() or function not in context.plan.functions:
                     return original(*args, **kwargs)
                 if get_ident() in threads_inside or not context.is_running():
                     return original(*args, **kwargs)

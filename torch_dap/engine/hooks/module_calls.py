@@ -10,9 +10,10 @@ from ...tensors import torch_internals as internals
 from ..base.import_hooks import when_imported
 from ..base.stacks import leave_out_this_frame
 from ..context import Context
+from ..ops.thread_state import ThreadState
 from ..ops.training import ModuleCall
-from ..rewind.calls import kind_of_call
-from ..rewind.steady import Steady
+from ..rewind.calls import KeptCall, kind_of_call
+from ..rewind.steady.calls import SteadyCalls
 from ..rewind.watcher import Watcher
 from .patches import Function, Patches
 
@@ -23,7 +24,6 @@ class ModuleCallHooks:
     def __init__(self, context: Context, watcher: Watcher) -> None:
         self._context = context
         self._watcher = watcher
-        self._steady = Steady(context, watcher)
 
     def install(self, patches: Patches) -> None:
         patches.wrap(torch.nn.Module, "__call__", self._around_module, hides_callees=False)
@@ -37,13 +37,10 @@ class ModuleCallHooks:
 
     def _around_module(self, original: Function) -> Function:
         context, watcher, thread = self._context, self._watcher, self._context.threads.inside
-        steady = self._steady
+        steady = SteadyCalls(context, watcher, original)
 
         def call_outermost(module: Any, args: Any, kwargs: Any) -> Any:
             """Returns what the module's frame needs to go on."""
-            if begun := steady.begin_call(module, original, args, kwargs):
-                thread.is_inside = True
-                return *begun, None, steady.end_call
             if internals.in_backward() or not context.is_running():
                 return None
             state, announced, call, kept = context.threads.current(), context.plan.announced, None, None
@@ -54,35 +51,41 @@ class ModuleCallHooks:
                 function = functools.partial(original, module)
                 kept = watcher.begin(state, module, function, args, kwargs, bool(call and call.wants_operations))
             thread.is_inside = kept is not None or not watcher.is_transparent(module)
-            return state, kept, call, watcher.end
+            return state, kept, call, leave
 
-        def leave(outermost: Any, result: Any, error: BaseException | None) -> None:
-            state, kept, call, end = outermost
+        def leave(state: ThreadState, kept: KeptCall | None, call: ModuleCall | None, result: Any) -> None:
             thread.is_inside = False
-            if kept is not None and error is not None:
-                watcher.abandon(state, kept, error)
-            elif kept is not None:
-                end(state, kept, result)
-            if call is not None and error is None:
+            if kept is not None:
+                watcher.end(state, kept, result)
+            if call is not None:
                 call.result = result
                 context.emit("module_returned", call)
+
+        def abandon(state: ThreadState, kept: KeptCall | None, error: BaseException) -> None:
+            thread.is_inside = False
+            if kept is not None:
+                watcher.abandon(state, kept, error)
 
         def call_module(module: Any, /, *args: Any, **kwargs: Any) -> Any:
             if is_dynamo_compiling():
                 return original(module, *args, **kwargs)
-            outermost = None if thread.is_inside else call_outermost(module, args, kwargs)
+            if thread.is_inside:
+                outermost = None
+            elif (outermost := steady.begin(module, args, kwargs)) is None:
+                outermost = call_outermost(module, args, kwargs)
             try:
                 result = original(module, *args, **kwargs)
             except BaseException as error:
                 leave_out_this_frame(error)
-                if outermost is not None:
-                    leave(outermost, None, error)
+                if outermost:
+                    abandon(outermost[0], outermost[1], error)
                 raise
-            if outermost is not None:
-                leave(outermost, result, None)
+            if outermost:
+                state, kept, call, end = outermost
+                end(state, kept, call, result)
             return result
 
-        for function in (call_outermost, leave):
+        for function in (call_outermost, leave, abandon):
             internals.hide_from_compiler(function)
         return call_module
 

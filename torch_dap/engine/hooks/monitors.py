@@ -20,6 +20,7 @@ from .devices.foreign_kernels import ForeignKernelHooks
 from .dispatch import Mode
 from .function_calls import FunctionCallHooks
 from .grad_scaler import GradScalerHooks
+from .loss_functions import watch_losses
 from .module_calls import ModuleCallHooks
 from .operations import Operations
 from .optimizers import OptimizerHooks
@@ -120,6 +121,7 @@ class CallMonitor(Monitor):
 
     def _install(self, patches: Patches) -> None:
         watch_numbers(self._context, self._watcher, patches)
+        watch_losses(self._context, self._watcher, patches)
         hide_first_gradient(self._context, patches)
         patches.on_undo(self._asserts.remove)
         ModuleCallHooks(self._context, self._watcher).install_for_compiler(patches)

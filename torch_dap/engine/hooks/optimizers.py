@@ -9,6 +9,7 @@ from types import FrameType
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
@@ -24,7 +25,7 @@ from ..check import Requires
 from ..context import Context
 from ..ops.thread_state import ThreadState
 from ..ops.training import Update
-from ..rewind.steady import Steady
+from ..rewind.steady.updates import SteadyUpdates
 from ..rewind.updates import UpdateWatcher
 from ..rewind.watcher import Watcher
 from .devices.graphs import GraphHooks
@@ -38,7 +39,7 @@ class OptimizerHooks:
         self._threads = threads
         self._graphs = GraphHooks(context)
         self._calls, self._watcher = watcher, UpdateWatcher(context, watcher)
-        self._steady = Steady(context, watcher)
+        self._steady = SteadyUpdates(context, watcher)
         #: Those that call their closure several times, and change the weights in between.
         self._searching: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self.steps_seen = 0
@@ -70,14 +71,15 @@ class OptimizerHooks:
         return None
 
     def _before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if torch.compiler.is_compiling():
+        if is_dynamo_compiling():
             leave_compiled_step(optimizer)
             return None
         context, frame = self._context, sys._getframe(1)
-        if len(args) == 1 and not kwargs and (state := self._steady.begin_update(optimizer, frame)):
+        if len(args) == 1 and not kwargs and (state := self._steady.begin(optimizer, frame)):
             self._steady_updates[id(frame)] = state
             return None
         self._steady_updates.pop(id(frame), None)  # Left by a step that raised.
+        self._steady.forget()
         if not context.is_running():
             return None
         state = context.threads.current()
@@ -147,11 +149,16 @@ class OptimizerHooks:
         return self._context.session.clock.is_led_by(optimizer) and not has_other_step_hooks(optimizer)
 
     def _after(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if torch.compiler.is_compiling():
+        if is_dynamo_compiling():
             return
         context, frame = self._context, sys._getframe(1)
         if (state := self._steady_updates.pop(id(frame), None)) and context.plan.is_steady:
-            self._after_steady(state, optimizer)
+            self.steps_seen += 1
+            self.is_running = True
+            try:
+                self._steady.end(state, optimizer)
+            finally:
+                self.is_running = False
             return
         update, began_in = self._updates.get(get_ident(), (None, 0))
         if began_in != id(frame) and not _is_outermost(frame):
@@ -178,19 +185,6 @@ class OptimizerHooks:
             context.emit("after_update", update)
         finally:
             self.count(optimizer)
-            self.is_running = False
-
-    def _after_steady(self, state: ThreadState, optimizer: Optimizer) -> None:
-        context = self._context
-        state.in_optimizer = False
-        state.resume()
-        self.steps_seen += 1
-        self.is_running = True
-        try:
-            with context.faults:
-                context.update_counts.end_unannounced()
-                context.session.clock.optimizer_stepped(optimizer)
-        finally:
             self.is_running = False
 
 

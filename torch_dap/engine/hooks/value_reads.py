@@ -6,8 +6,10 @@ from math import isfinite
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from ...tensors.torch_internals import hide_from_compiler
+from ...tensors.torch_internals import hide_from_compiler, item_of, step_count_readers
 from ..base.import_hooks import when_imported
 from ..base.stacks import leave_out_this_frame
 from ..context import Context
@@ -73,8 +75,20 @@ def watch_numbers(context: Context, watcher: Watcher, patches: Patches) -> None:
 
         return read
 
+    for module, name in step_count_readers():
+        patches.wrap(module, name, _past_our_wrapper, hides_callees=False)
     patches.wrap(torch.Tensor, "item", watching)
     patches.wrap(torch.Tensor, "__float__", lambda original: watching(_warning_at_caller(original)))
+
+
+def _past_our_wrapper(original: Function) -> Function:
+    """An optimizer reads the count of each parameter twice in a step, and no count is ever NaN."""
+
+    def read_count(count: Any) -> Any:
+        return item_of(count) if not is_dynamo_compiling() and type(count) is Tensor else original(count)
+
+    read_count.__prepare_scriptable__ = lambda: original  # type: ignore[attr-defined]
+    return read_count
 
 
 def _warning_at_caller(original: Function) -> Function:

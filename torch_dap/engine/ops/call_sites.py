@@ -5,8 +5,11 @@ import itertools
 import math
 import os
 from array import array
+from bisect import bisect_right
+from collections import deque
 from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
+from operator import itemgetter
 from types import CodeType, FrameType
 from typing import Any
 
@@ -20,7 +23,8 @@ from .module_names import ModuleNames
 _MAX_STACKS = 20_000
 #: The forward lines of the nodes of so many steps are remembered, within these bounds.
 _REMEMBERED_STEPS, _FEWEST_NODES, _MOST_NODES = 16, 1 << 12, 1 << 16
-_EARLIEST_NODES = 256
+_EARLIEST_NODES = _MOST_RUNS = 256
+_FIRST = itemgetter(0)
 #: In the metadata of a node that one of autograd's own threads may have made.
 MADE_IN_BACKWARD = "torch_dap_made_in_backward"
 _tick = itertools.count().__next__
@@ -80,6 +84,15 @@ class Sites:
         if site is None:
             site = shape.sites[where] = Site(shape.stack, *where, shape.in_optimizer, shape.in_checkpoint)
         return site
+
+    def frames_that_decide(self, frame: FrameType | None) -> tuple[int, bool] | None:
+        """How many frames make the site, and whether a launcher's follows. None if their objects matter too."""
+        key: list[int] = []
+        while frame is not None and frame.f_code is not self._floor:
+            key += id(frame.f_code), frame.f_lasti
+            frame = frame.f_back
+        shape = self._shapes.get(tuple(key))
+        return (len(shape.codes), frame is not None) if shape and shape.only_site else None
 
     def _joined(self, shape: _Shape, frames: list[FrameType]) -> Site:
         assert shape.as_if is not None
@@ -167,6 +180,8 @@ class ForwardSites:
         self._numbers, self._times = array("q", [-1]) * size, array("q", [0]) * size
         self._sites: list[Site | None] = [None] * size
         self._ops = [""] * size
+        #: Nodes that one site made without the mode: the number of the first, the site, and each one's operation.
+        self.runs: deque[tuple[int, Site, list[str]]] = deque(maxlen=_MOST_RUNS)
 
     def begin_step(self, number: int) -> None:
         if not self._earliest:
@@ -187,7 +202,13 @@ class ForwardSites:
     def get(self, number: int) -> tuple[Site, str] | None:
         slot = number % self._size
         site = self._sites[slot]
-        return (site, self._ops[slot]) if site and self._numbers[slot] == number else self._earliest.get(number)
+        if site and self._numbers[slot] == number:
+            return site, self._ops[slot]
+        if runs := list(self.runs):  # Another thread may be adding one.
+            first, site, ops = runs[bisect_right(runs, number, key=_FIRST) - 1]
+            if first <= number < first + len(ops):
+                return site, ops[number - first]
+        return self._earliest.get(number)
 
     def _grow(self) -> None:
         """Repeating the ring puts each entry where it now belongs. Other threads may read it meanwhile."""

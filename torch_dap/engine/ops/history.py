@@ -23,10 +23,8 @@ _GROWTH = 10
 
 class RecentSteps:
     def __init__(self) -> None:
-        self._losses: deque[tuple[int, float]] = deque(maxlen=_STEPS)
-        #: With the tensors whose gradients they are. That list is shared while it stays the same.
-        self._norms: deque[tuple[int, Sequence[TensorRef], array[float]]] = deque(maxlen=_STEPS)
-        self._ids: list[int] = []
+        #: A step, its loss, and its gradients' owners and norms. The owners are shared while they stay the same.
+        self._steps: deque[tuple[int, float | None, Sequence[TensorRef], array[float]]] = deque(maxlen=_STEPS)
         self._owners: Sequence[TensorRef] = ()
         #: Each backward that freed its graph, with its step. Last comes the number of the next autograd node.
         self.backwards: deque[tuple[Site, int, int]] = deque(maxlen=_BACKWARDS)
@@ -34,35 +32,29 @@ class RecentSteps:
 
     def clear(self) -> None:
         self.updates.clear()
-        self._losses.clear()
-        self._norms.clear()
+        self._steps.clear()
 
-    def note_loss(self, step: int, loss: float) -> None:
-        """Of a step with several backwards, the last one stands."""
-        if self._losses and self._losses[-1][0] == step:
-            self._losses.pop()
-        self._losses.append((step, loss))
-
-    def note_norms(self, step: int, leaves: list[Tensor], norms: list[float]) -> None:
-        """With no leaves, there is one norm for all gradients together."""
-        if not norms:
-            return
-        if leaves and (ids := list(map(id, leaves))) != self._ids:
-            self._ids, self._owners = ids, [reference_to(leaf) for leaf in leaves]
-        if self._norms and self._norms[-1][0] == step:
-            self._norms.pop()
-        self._norms.append((step, self._owners if leaves else (), array("d", norms)))
+    def note(self, step: int, loss: float | None, owners: Sequence[TensorRef], norms: Sequence[float]) -> None:
+        """Of a step's losses, and of its norms, the last stands. With no owners, one norm is for all gradients."""
+        if self._steps and self._steps[-1][0] == step:
+            _, earlier_loss, *earlier = self._steps.pop()
+            loss = earlier_loss if loss is None else loss
+            owners, norms = (owners, norms) if norms else earlier  # type: ignore[assignment]
+        if owners and owners != self._owners:
+            self._owners = owners
+        self._steps.append((step, loss, owners and self._owners, array("d", norms)))
 
     def summary(self, name_of: Callable[[Tensor], str | None]) -> History | None:
-        if len(self._losses) < 2 and len(self._norms) < 2:
+        losses = tuple((step, loss) for step, loss, _, _ in self._steps if loss is not None)
+        totals = tuple((step, math.hypot(*norms)) for step, _, _, norms in self._steps if norms)
+        if len(losses) < 2 and len(totals) < 2:
             return None
-        totals = tuple((step, math.hypot(*norms)) for step, _, norms in self._norms)
         leaf, since = self._first_to_grow()
-        return History(tuple(self._losses), totals, None if leaf is None else name_of(leaf), since)
+        return History(losses, totals, None if leaf is None else name_of(leaf), since)
 
     def _first_to_grow(self) -> tuple[Tensor | None, int | None]:
         series: dict[int, tuple[Tensor, list[tuple[int, float]]]] = {}
-        for step, owners, norms in self._norms:
+        for step, _, owners, norms in self._steps:
             for owner, norm in zip(owners, norms, strict=False):
                 if (leaf := owner.get()) is not None and math.isfinite(norm):
                     series.setdefault(id(leaf), (leaf, []))[1].append((step, norm))

@@ -21,6 +21,9 @@ from .table import OpInfo, Role
 from .thread_state import ThreadState
 
 _ATTRIBUTE = "_torch_dap_made"
+#: In place of the record of a result on the host, which few will ask for: its shape, dtype, operation, site and step,
+#: and last a reference to the unwatched call that returned it, or the shape of what a loss function was given.
+UNREAD = "_torch_dap_unread"
 _ADMIT = Role.ADMIT
 #: Records forget their parents after so many later records or steps, unless they are a site's first or latest.
 _MOST_LINKED, _MOST_STEPS = 1 << 14, 8
@@ -65,7 +68,7 @@ class Made:
 def made(tensor: Tensor) -> Made:
     """An empty record for a tensor that was not seen being made. Raises RuntimeError for one with no storage."""
     key, members = (tensor.shape, tensor.dtype), tensor.untyped_storage().__dict__
-    views: dict[object, Made] | None = members.get(_ATTRIBUTE)
+    views: dict[object, Made] | None = members.get(_ATTRIBUTE) or (_read(members) if UNREAD in members else None)
     if views is None:
         views = members[_ATTRIBUTE] = {key: Made(*key, tensor.device)}
     elif key not in views:
@@ -74,7 +77,22 @@ def made(tensor: Tensor) -> Made:
 
 
 def allocation_of(storage: torch.UntypedStorage) -> Made | None:
-    return next(iter(vars(storage).get(_ATTRIBUTE, {}).values()), None)
+    members = vars(storage)
+    return next(iter((members.get(_ATTRIBUTE) or _read(members) or {}).values()), None)
+
+
+def _read(members: dict[str, Any]) -> dict[object, Made] | None:
+    """Its parents come with the rerun of its call, so that no chain of them grows without being forgotten."""
+    if (unread := members.pop(UNREAD, None)) is None:
+        return None
+    shape, dtype, op, site, step, source = unread
+    record = Made(shape, dtype, torch.device("cpu"), op, site, step)
+    if isinstance(source, torch.Size):
+        record.parents, record.took_graph = [Made(source, dtype, record.device)], "on"
+    else:
+        record.returned_by = (source, 0)
+    views: dict[object, Made] = members.setdefault(_ATTRIBUTE, {(shape, dtype): record})
+    return views
 
 
 def record_of(tensor: object) -> Made | None:

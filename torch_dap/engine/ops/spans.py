@@ -23,16 +23,16 @@ class Spans:
     """One thread's."""
 
     def __init__(self) -> None:
-        self._spans: deque[Span] = deque(maxlen=_MOST_SPANS)
+        self.recent: deque[Span] = deque(maxlen=_MOST_SPANS)
 
     def add(self, span: Span) -> None:
         if span[0] < span[1]:
-            self._spans.append(span)
+            self.recent.append(span)
 
     def forward_of(self, node: Any) -> tuple[Site, str] | None:
         """Where no watched run fits, the call itself is named."""
         number = sequence_number_of(node)
-        span = next((each for each in reversed(self._spans) if each[0] <= number), None)
+        span = next((each for each in reversed(self.recent) if each[0] <= number), None)
         if span is None or number >= span[1]:
             return None
         first, end, site, name, layouts = span

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ...tensors import torch_internals as internals
-from ...tensors.torch_internals import mode_count, next_sequence_number, pop_mode, push_plain_mode
+from ...tensors.torch_internals import mode_count, next_sequence_number, push_plain_mode
 from ..base.hits import Trigger, serials
 from ..base.stacks import Site
 from .call_sites import MADE_IN_BACKWARD, ForwardSites, Numbering, forward_of, is_ordinary
@@ -85,10 +85,6 @@ class ThreadState(Numbering):
         if self._stand_in is not None:
             _put_at_bottom(self._stand_in)
 
-    def pause_alone(self) -> None:
-        """Where the mode is the only one, and nothing has to stand in for it."""
-        self.paused_mode, self.mode = pop_mode(None), None
-
     def end_pause(self) -> bool:
         """True if its operations were counted all the same."""
         stand_in, self._stand_in, self.paused_mode = self._stand_in, None, None
@@ -102,7 +98,7 @@ class ThreadState(Numbering):
         was_counted = self._stand_in is not None and self.end_pause()
         if self.mode is None and mode is not None:
             self.mode = mode
-            _put_at_bottom(mode)
+            (_put_at_bottom if mode_count() else push_plain_mode)(mode)
             self.sequence_number = next_sequence_number()
             self.counted_from_start &= was_counted
 
@@ -114,9 +110,6 @@ class ThreadState(Numbering):
 
 def _put_at_bottom(mode: Any) -> None:
     """The program's own modes pop whatever is on top when they end."""
-    if not mode_count():
-        push_plain_mode(mode)
-        return
     for each in (mode, *internals.pop_modes()):
         internals.push_mode(each)
 

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from ...tensors.references import references_to
 from ...tensors.torch_internals import version_of
 from ..ops.finite import measure, read, sums_of
 from ..ops.program import Program
@@ -22,7 +23,7 @@ class WatchedSteps:
         if shown is None or not (sums := sums_of([shown])):
             return False
         (value,) = read(sums)
-        self._program.history.note_loss(self._program.session.step, value)
+        self._program.history.note(self._program.session.step, value, (), ())
         return shown is loss and math.isfinite(value)
 
     def after_backward(self, backward: Backward) -> None:
@@ -30,7 +31,7 @@ class WatchedSteps:
             gradients: list[Any] = [each.grad for each in backward.parameters]
             scale = self._program.loss_scale.factor() or math.nan
             norms = [each / scale for each in read(measure(gradients))]
-            self._program.history.note_norms(self._program.session.step, backward.parameters, norms)
+            self._program.history.note(self._program.session.step, None, references_to(backward.parameters), norms)
 
     def after_update(self, update: Update) -> None:
         """Here the norms are mostly known already, and no graph has to be walked."""
@@ -41,4 +42,4 @@ class WatchedSteps:
         if self._program.loss_scale.is_on or (first is not None and version_of(first)):
             self._changes_gradients = True
         else:
-            self._program.history.note_norms(self._program.session.step, parameters, norms)
+            self._program.history.note(self._program.session.step, None, references_to(parameters), norms)

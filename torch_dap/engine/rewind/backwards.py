@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from ...tensors import torch_internals as internals
+from ...tensors.references import references_to
 from ..context import Context
 from ..ops.call_sites import run_as_if_at
 from ..ops.finite import all_finite, kinds_of_each, measure
@@ -61,6 +62,7 @@ class BackwardWatcher:
     def after_backward(self, backward: Backward, graph: Graph | None, wanted: Sequence[Any], results: Any) -> None:
         """`wanted` and `results` are those of `autograd.grad`."""
         context, state = self._context, backward.state
+        self._watcher.calls_of(state).keeper.arrived.clear()
         inner = state.call if state.call is not None and not state.call.is_watched else None
         if not backward.accumulates and graph is None:
             return
@@ -77,7 +79,11 @@ class BackwardWatcher:
             losses = [*backward.losses[:1], *([] if backward.unscaled_loss is None else [backward.unscaled_loss])]
             losses = [loss for loss in losses if type(loss) is Tensor and loss.is_floating_point() and not loss.is_meta]
             is_on_host = graph is not None and backward.accumulates and not self._watcher.has_device
-            if is_on_host and len(losses) == 1 and self.pass_on_host(losses[0], leaves, gradients):
+            if (
+                is_on_host
+                and len(losses) == 1
+                and self._updates.pass_on_host(context.session.step, losses[0], references_to(leaves), gradients)
+            ):
                 return
             flags = [*measure(gradients), *(loss.detach().reshape(()) for loss in losses)]
             if graph is not None and graph.is_second_order:
@@ -100,18 +106,6 @@ class BackwardWatcher:
             self._watcher.test(state, flags, answer, graph.kept() if graph and state.defers else [], always=True)
         if not self._leaves.has_optimizer:  # The weights are about to be changed by hand.
             self._watcher.settle(state)
-
-    def pass_on_host(self, loss: Tensor, leaves: list[Tensor], gradients: list[Tensor]) -> bool:
-        """The quick test, of one unscaled loss. False leaves everything to the thorough one."""
-        value, norms = internals.item_of(loss), self._updates.norms_on_host(gradients)
-        if norms is None or not math.isfinite(sum(norms, value)):
-            return False
-        if has_each := len(norms) == len(leaves):
-            self._updates.note_norms(norms)
-        history, step = self._context.history, self._context.session.clock.step
-        history.note_loss(step, value)
-        history.note_norms(step, leaves if has_each else [], norms)
-        return True
 
     def backward_failed(self, backward: Backward, graph: Graph | None, error: BaseException) -> None:
         if backward.state.mode is not None and self._watcher.failures.is_worth_reruns(error):
@@ -141,11 +135,8 @@ class BackwardWatcher:
 
     def _note_history(self, step: int, leaves: list[Tensor], norms: list[float], losses: list[float]) -> None:
         scale = losses[0] / losses[1] if len(losses) == 2 and losses[1] else 1.0
-        if losses:
-            self._context.history.note_loss(step, losses[-1])
-        if norms:
-            is_scaled = scale != 1 and 0 < scale < math.inf
-            self._context.history.note_norms(step, leaves, [each / scale for each in norms] if is_scaled else norms)
+        unscaled = [each / scale for each in norms] if scale != 1 and 0 < scale < math.inf else norms
+        self._context.history.note(step, losses[-1] if losses else None, references_to(leaves), unscaled)
 
     def _explain_backward(
         self, backward: Backward, graph: Graph | None, inner: Any, leaves: list[Tensor], gradients: list[Tensor]

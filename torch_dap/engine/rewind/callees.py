@@ -2,6 +2,7 @@
 
 import sys
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -27,7 +28,8 @@ _LESSONS_FOR_BUFFERS = 4
 
 
 class Callee:
-    def __init__(self, target: Any) -> None:
+    def __init__(self, target: Any, reference: Callable[[], Any]) -> None:
+        self.target = reference
         self.name = name_of(target)
         self.is_compiled = not isinstance(target, Module) or internals.is_compiled(target)
         #: It is no call: its operations are watched like those between calls, and its children are the calls.
@@ -72,7 +74,7 @@ class Callee:
     def count_plain_call(self) -> bool:
         """Counts a call in training, if it changes nothing but random generators and is not one to learn from."""
         count = self._counts.get((True, True), 0)
-        if not count & (count - 1) or self._debt or self.is_transparent or self.obstacle or self.devices:
+        if not count & (count - 1) or self._debt or self.obstacle or self.devices:
             return False
         if self.changes or self.overwrites or self.overwrites_arguments or self.buffers:
             return False
@@ -120,13 +122,13 @@ class Callees:
     """By identity, since a module may define equality, and weakly."""
 
     def __init__(self) -> None:
-        self._known: dict[int, tuple[weakref.ref[Any], Callee]] = {}
+        self._known: dict[int, Callee] = {}
 
     def of(self, target: Any) -> Callee:
         key, known = id(target), self._known
         if key not in known:
-            known[key] = (weakref.ref(target, lambda _: known.pop(key, None)), Callee(target))
-        return known[key][1]
+            known[key] = Callee(target, weakref.ref(target, lambda _: known.pop(key, None)))
+        return known[key]
 
 
 def unwrapped(target: Any) -> Any:

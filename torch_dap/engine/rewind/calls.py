@@ -30,6 +30,8 @@ class KeptCall:
     has_compiled = False
     #: A non-finite value was read inside it.
     has_bad_read = False
+    #: The gradient of its one result goes to its thread's `GradientKeeper`.
+    has_keeper = False
     #: How many times it has called `backward`.
     backwards = 0
     #: Of the objects among the arguments, if there are any.
@@ -59,7 +61,7 @@ class KeptCall:
         #: Each output that needs a gradient, as its position among the outputs.
         self.edges: dict[Edge, int] = {}
         #: The objects that it is known to change, with what they held before.
-        self.before: list[tuple[Any, Contents]] = []
+        self.before: Sequence[tuple[Any, Contents]] = ()
         #: By `id`, tensors that have been overwritten since it began, with their values from then.
         self.copies: dict[int, tuple[Tensor, Tensor]] = {}
 
@@ -82,7 +84,7 @@ class KeptCall:
         for path in callee.changes:
             thing = follow(self.target, path)
             if (contents := contents_of(thing)) is not None:
-                self.before.append((thing, contents))
+                self.before = [*self.before, (thing, contents)]
         for path in callee.overwrites:
             self.preserve(follow(self.target, path))
         if callee.overwrites_arguments:
@@ -124,7 +126,7 @@ class KeptCall:
         if isinstance(tensor, Tensor) and id(tensor) not in self.copies and unwrapped(tensor) is not None:
             self.copies[id(tensor)] = (tensor, tensor.detach().clone())
 
-    def outputs_of(self, result: Any, before: list[tuple[Any, Contents]]) -> list[Tensor]:
+    def outputs_of(self, result: Any, before: Sequence[tuple[Any, Contents]]) -> list[Tensor]:
         """What it returned, and then what it left in objects, as a hook that keeps activations does."""
         outputs = [result] if isinstance(result, Tensor) else list(tensors_under(result))
         for thing, then in before:
@@ -151,7 +153,7 @@ def kind_of_call(module: Module, args: Any, kwargs: Any) -> tuple[object, list[T
     return tuple(kind), tensors
 
 
-def _was_replaced(value: Tensor, before: list[tuple[Any, Contents]], key: object) -> bool:
+def _was_replaced(value: Tensor, before: Sequence[tuple[Any, Contents]], key: object) -> bool:
     return all((contents_of(thing) or {}).get(key) is not value for thing, then in before if then.get(key) is value)
 
 
@@ -163,16 +165,16 @@ class LiveCalls:
     """One thread's calls that a backward can still reach, oldest first."""
 
     def __init__(self) -> None:
-        self._calls: dict[KeptCall, weakref.ref[_Token]] = {}
+        #: With its token. One that holds next to nothing may go without, and outlive its graph by two steps.
+        self.calls: dict[KeptCall, weakref.ref[_Token] | None] = {}
 
     def __iter__(self) -> Iterator[KeptCall]:
-        return iter(list(self._calls))
-
-    def newest(self) -> KeptCall | None:
-        return next(reversed(self._calls), None)
+        for call in [call for call in list(self.calls) if call.target is None]:  # It held its module weakly.
+            self.drop(call)
+        return iter(list(self.calls))
 
     def add(self, call: KeptCall, outputs: list[Tensor]) -> None:
-        calls, token, key = self._calls, _Token(), weakref.ref(call)
+        calls, token, key = self.calls, _Token(), weakref.ref(call)
         for position in call.edges.values():
             node: Any = outputs[position].grad_fn
             node.metadata[call.first_node, "torch_dap"] = token
@@ -181,4 +183,4 @@ class LiveCalls:
             del calls[next(iter(calls))]
 
     def drop(self, call: KeptCall) -> None:
-        self._calls.pop(call, None)
+        self.calls.pop(call, None)

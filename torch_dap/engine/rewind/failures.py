@@ -17,7 +17,7 @@ from ..ops.thread_state import ThreadState
 from ..ops.training import Backward
 from .calls import KeptCall
 from .graph import Graph
-from .past_calls import PastCall
+from .past_calls import Past, PastCall
 from .rerun import NeedsGraph, Rerun
 from .state.write_guard import CannotRerun
 
@@ -29,11 +29,11 @@ _MOST_CALLS, _MOST_IN_A_BACKWARD, _MOST_ERRORS = 8, 64, 1000
 class Failures:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._recent: deque[tuple[ThreadState, PastCall]] = deque(maxlen=_MOST_CALLS)
+        self.recent: deque[tuple[ThreadState, Past]] = deque(maxlen=_MOST_CALLS)
         self._met: Counter[object] = Counter()
 
     def forget(self) -> None:
-        self._recent.clear()
+        self.recent.clear()
         self.forget_errors()
 
     def forget_errors(self) -> None:
@@ -50,7 +50,7 @@ class Failures:
         state.spans.add((call.first_node, internals.next_sequence_number(), call.site, callee.name, layouts))
         if outputs:
             past = PastCall(call)
-            self._recent.append((state, past))
+            self.recent.append((state, past))
             self._context.lineage.note_call(weakref.ref(past), callee.name, call.site, call.inputs, outputs)
 
     def is_worth_reruns(self, error: BaseException) -> bool:
@@ -86,7 +86,7 @@ class Failures:
             self._run(state, call, differentiate, error, keeps_graph=True) for call in reached[:_MOST_IN_A_BACKWARD]
         ):
             return
-        for owner, past in list(self._recent):
+        for owner, past in list(self.recent):
             if owner is state and past.step >= self._context.session.step - 1:
                 call = self._revived(past)
                 if call is not None and call not in reached:
@@ -94,7 +94,7 @@ class Failures:
 
     def trace_back(self, state: ThreadState, tensors: Iterable[Tensor], error: BaseException | None = None) -> None:
         """Fills in how the unwatched calls behind these tensors made their results."""
-        waiting: dict[PastCall, list[tuple[Made, int]]] = {}
+        waiting: dict[Past, list[tuple[Made, int]]] = {}
         with self._context.shield():
             for record, _ in ancestors(filter(None, map(record_of, tensors))):
                 reference, position = record.returned_by or (None, 0)
@@ -116,7 +116,7 @@ class Failures:
             for record, _ in records:
                 record.returned_by = None
 
-    def _revived(self, past: PastCall) -> KeptCall | None:
+    def _revived(self, past: Past) -> KeptCall | None:
         with self._context.shield():
             return past.revived()
         return None

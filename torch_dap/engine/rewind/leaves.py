@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import compress
 from operator import attrgetter, call, itemgetter
 from types import NoneType
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -16,6 +16,8 @@ from ..ops.training import Backward
 from .callees import Callee
 
 _MOST_COMBINATIONS = 64
+_Leaf = TypeVar("_Leaf", Tensor, TensorRef)
+_UNKNOWN: tuple[None, dict[TensorRef, None]] = (None, {})
 _PARAMETERS, _LESSONS = itemgetter("params"), attrgetter("lessons")
 _GRADIENT, _GETTER = attrgetter("grad"), attrgetter("get")
 
@@ -45,13 +47,13 @@ class Leaves:
         self, backward: Backward, callees: frozenset[Callee], between: Sequence[Tensor]
     ) -> tuple[list[Tensor], list[Tensor]]:
         """`callees` are those that ran unwatched, and `between` the leaves that were found outside them."""
-        return _with_gradients(self._of(backward, callees, between) if callees else backward.parameters)
+        leaves = self._of(backward, callees, between) if callees else backward.parameters
+        return with_gradients(leaves, list(map(_GRADIENT, leaves)))
 
-    def known_with_gradients(self, callee: Callee) -> tuple[list[Tensor], list[Tensor]] | None:
+    def known_of(self, callee: Callee) -> list[TensorRef] | None:
         """For a backward that reaches only this. None if its graph has to be walked."""
-        then, known = self._known.get(frozenset((callee,))) or (None, {})
-        leaves: list[Any] = list(map(call, map(_GETTER, known)))
-        return None if then != callee.lessons or NoneType in map(type, leaves) else _with_gradients(leaves)
+        then, known = self._known.get(frozenset((callee,)), _UNKNOWN)
+        return [*known] if then == callee.lessons else None
 
     def newly_bad(self, bad: list[tuple[Tensor, Tensor]]) -> list[tuple[Tensor, Tensor]]:
         """A layer that this backward did not reach may still hold a bad gradient from an earlier one."""
@@ -80,8 +82,7 @@ def _parameter_count(optimizer: Optimizer) -> int:
     return sum(map(len, map(_PARAMETERS, optimizer.param_groups)))
 
 
-def _with_gradients(leaves: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-    gradients: list[Any] = list(map(_GRADIENT, leaves))
+def with_gradients(leaves: list[_Leaf], gradients: list[Any]) -> tuple[list[_Leaf], list[Tensor]]:
     if NoneType not in map(type, gradients):
         return leaves, gradients
     have_one = [each is not None for each in gradients]

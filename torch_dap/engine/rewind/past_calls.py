@@ -6,7 +6,7 @@ It keeps alive no module, no graph and no large tensor. If the program has let o
 import weakref
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -14,7 +14,13 @@ from torch import Tensor
 from .calls import KeptCall
 from .state.objects import ATOMS
 
-_MOST_BYTES_HELD, _MOST_ITEMS = 1 << 20, 64
+MOST_BYTES_HELD, _MOST_ITEMS = 1 << 20, 64
+
+
+class Past(Protocol):
+    step: int
+
+    def revived(self) -> KeptCall | None: ...
 
 
 class PastCall:
@@ -24,7 +30,7 @@ class PastCall:
         self._is_training, self._first_node, self.step = call.is_training, call.first_node, call.step
         self._method = call.function.func if isinstance(call.function, partial) else None
         self._held: list[object] = []
-        self._room = _MOST_BYTES_HELD
+        self._room = MOST_BYTES_HELD
         try:
             self._target: Callable[[], Any] = weakref.ref(call.target)
             self._args = list(map(self._loosely, call.args))

@@ -113,7 +113,7 @@ class StepRerun:
 
 def _idle_call(items: list[Item], site: Site) -> KeptCall:
     """One that does nothing, in whose rerun the operations between the real calls run."""
-    call = KeptCall(Callee(tuple), (), tuple, (), {}, site)
+    call = KeptCall(Callee(tuple, lambda: tuple), (), tuple, (), {}, site)
     for item in items:
         call.callee.devices |= item.call.callee.devices if item.call else set()
     call.begin(has_grad=True)

@@ -36,6 +36,8 @@ class ThreadCalls:
     def __init__(self, context: Context) -> None:
         self.live = LiveCalls()
         self.pending = PendingTests(context)
+        with context.shield():
+            self.keeper = internals.GradientKeeper()
         self.has_watched_graph = False
         self.has_updated = False
         #: The program differentiates gradients, so its steps are logged.
@@ -51,7 +53,7 @@ class Watcher:
         self._context = context
         self.callees = Callees()
         self.leaves = Leaves()
-        self.updates = Updates()
+        self.updates = Updates(context.history)
         self.has_device = False
         self._progress: Counter[int] = Counter()
         self.rewinder = Rewinder(context)

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import lru_cache
-from operator import methodcaller
+from operator import attrgetter, methodcaller
 from types import CodeType
 from typing import Any
 
@@ -106,5 +106,22 @@ def saved_axes(node: Any) -> list[int]:
     return [axis - (1 << 64) if axis >= 1 << 63 else axis for axis in axes]
 
 
+hooks_of: Callable[[Tensor], object] = attrgetter("_backward_hooks")
+
+
 def has_gradient_hooks(tensor: Tensor) -> bool:
     return bool(tensor.retains_grad or tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+class GradientKeeper:
+    """Keeps the gradient that arrives at a node's first input, after its tensor's hooks.
+
+    `register_hook` would make a handle each time, and call Python code in backward.
+    """
+
+    def __init__(self) -> None:
+        self.arrived: list[Tensor | None] = []
+        # Torch takes the hooks, and the input's position, from a tensor.
+        holder = torch.empty(0, device="cpu")
+        holder._backward_hooks = {0: self.arrived.append}
+        self.attach_to: Callable[[Any], None] = methodcaller("_register_hook_dict", holder)

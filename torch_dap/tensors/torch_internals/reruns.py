@@ -20,10 +20,14 @@ private(f"nn.parallel.DistributedDataParallel.{DDP_CALLS_MODULE}", REWIND)
 DEVICE_ERRORS = (torch.OutOfMemoryError, getattr(torch, "AcceleratorError", torch.OutOfMemoryError))
 
 
+_top_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+#: Given True, it returns the hooks that are on. Older versions cannot tell, and there it returns True.
+saved_tensors_hooks: Callable[[bool], object] = _top_hooks or bool
+
+
 def has_saved_tensors_hooks() -> bool:
-    """Older versions cannot tell."""
-    top = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
-    return top is not None and top(True) is not None
+    """False where torch cannot tell."""
+    return _top_hooks is not None and _top_hooks(True) is not None
 
 
 @contextmanager

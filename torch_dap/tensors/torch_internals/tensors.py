@@ -14,7 +14,6 @@ _map_only = private("utils._pytree.tree_map_only", REWIND)
 #: The methods themselves, past any wrapper.
 item_of: Callable[[Tensor], Any] = private("_C.TensorBase.item")
 pointer_of: Callable[[Tensor], int] = private("_C.TensorBase.data_ptr")
-flattened: Callable[[list[Tensor]], Tensor] = private("_C._nn.flatten_dense_tensors")
 norms_of: Callable[[list[Tensor]], list[Tensor]] = private("_foreach_norm")
 #: The tensor under the wrappers of `torch.func`'s transforms. Public since torch 2.7.
 untransformed = getattr(torch.func, "debug_unwrap", None) or older_torch.debug_unwrap_by(private("_C._functorch"))

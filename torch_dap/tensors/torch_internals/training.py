@@ -1,6 +1,8 @@
 """Modules, optimizers, data loaders and process groups."""
 
 import sys
+from collections.abc import Callable
+from operator import attrgetter
 from types import CodeType
 from typing import Any
 
@@ -9,7 +11,17 @@ from torch import Tensor
 
 from .names import private
 
+_LOSS_NAMES = "cross_entropy_loss nll_loss_nd binary_cross_entropy mse_loss l1_loss smooth_l1_loss huber_loss"
+#: The owner and names of what `torch.nn.functional` calls for its commonest losses.
+LOSS_FUNCTIONS = (private("_C._nn"), _LOSS_NAMES.split())
 NEXT_BATCH: tuple[type, str] = (private("utils.data.dataloader._BaseDataLoaderIter"), "__next__")
+
+
+def script_as_operator(wrapper: object, name: str) -> Callable[[], object]:
+    """TorchScript knows torch's functions by `id`, and would try to compile a wrapper. Returns the undoing."""
+    table = torch.jit._builtins._get_builtin_table()
+    table[id(wrapper)] = f"aten::{name}"
+    return lambda: table.pop(id(wrapper), None)
 
 
 def has_unscaled(scaler: Any) -> bool:
@@ -28,15 +40,26 @@ def collectives_so_far() -> int:
 
 MODULE_CALL: CodeType = private("nn.Module._call_impl").__code__
 OPTIMIZER_STEP: CodeType = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
+_optimizers = sys.modules[torch.optim.Optimizer.__module__]
 CHECKPOINT_MODULES = ("torch.utils.checkpoint", "torch.distributed._composable.checkpoint_activation")
 
 
 def has_other_step_hooks(optimizer: Any) -> bool:
     """Besides the one global hook of each kind that is ours."""
-    hooks = sys.modules[torch.optim.Optimizer.__module__]
     if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
         return True
-    return len(hooks._global_optimizer_pre_hooks) > 1 or len(hooks._global_optimizer_post_hooks) > 1
+    return max(map(len, GLOBAL_STEP_HOOKS)) > 1
+
+
+#: What `is_bounded` and `has_other_step_hooks` ask of an optimizer, in dictionaries that change in place.
+settings_of = attrgetter("param_groups", "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+GLOBAL_STEP_HOOKS = (_optimizers._global_optimizer_pre_hooks, _optimizers._global_optimizer_post_hooks)
+
+
+def step_count_readers() -> list[tuple[object, str]]:
+    """The owner and name of each function through which torch's optimizers call `item` on a count of steps."""
+    modules = (sys.modules[f"torch.optim.{name}"] for name in ("adam", "adamax", "nadam", "radam"))
+    return [(module, "_get_value") for module in modules if hasattr(module, "_get_value")]
 
 
 def group_store() -> Any:

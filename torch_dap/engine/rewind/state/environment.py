@@ -29,6 +29,14 @@ class Environment:
                 self._device_states[device] = get_state(device)
         self._others = [(each, contents_of(each) or {}) for each in _other_generators()] if with_others else ()
 
+    @classmethod
+    def of_training(cls, host_state: torch.Tensor) -> "Environment":
+        """For a call on the host that had gradients on and autocast off, of which only this was kept."""
+        made = cls.__new__(cls)
+        made.has_grad, made.is_inference, made._autocast = True, False, {"cpu": None}
+        made._host_state, made._device_states, made._others = host_state, {}, ()
+        return made
+
     @property
     def others_have_drawn(self) -> bool:
         return any(differs(contents_of(generator) or {}, state) for generator, state in self._others)
