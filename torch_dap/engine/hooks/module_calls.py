@@ -13,7 +13,7 @@ from ..context import Context
 from ..ops.thread_state import ThreadState
 from ..ops.training import ModuleCall
 from ..rewind.calls import KeptCall, kind_of_call
-from ..rewind.steady.calls import SteadyCalls
+from ..rewind.steady.calls import PlainCall, SteadyCalls
 from ..rewind.watcher import Watcher
 from .patches import Function, Patches
 
@@ -100,6 +100,9 @@ class ModuleCallHooks:
         context, watcher, thread = self._context, self._watcher, self._context.threads.inside
 
         def enter(args: Any, kwargs: Any) -> Any:
+            if type(inside := thread.is_inside) is PlainCall and not internals.mode_count():
+                inside.has_compiled = True
+                return None, None, ()
             if not (context.plan.keeps_calls and context.is_running()):
                 return None, None, ()
             state = context.threads.current()

@@ -40,7 +40,7 @@ class RecentSteps:
             _, earlier_loss, *earlier = self._steps.pop()
             loss = earlier_loss if loss is None else loss
             owners, norms = (owners, norms) if norms else earlier  # type: ignore[assignment]
-        if owners and owners != self._owners:
+        if owners and owners is not self._owners and owners != self._owners:
             self._owners = owners
         self._steps.append((step, loss, owners and self._owners, array("d", norms)))
 

@@ -123,7 +123,8 @@ def _take_off(mode: Any) -> None:
 class Inside(threading.local):
     """Asked at every call of a module, so it is quicker to reach than the thread's state."""
 
-    is_inside = False
+    #: On the short way, the call itself stands for True.
+    is_inside: Any = False
 
 
 class _ThreadEnd:

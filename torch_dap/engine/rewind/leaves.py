@@ -17,7 +17,8 @@ from .callees import Callee
 
 _MOST_COMBINATIONS = 64
 _Leaf = TypeVar("_Leaf", Tensor, TensorRef)
-_UNKNOWN: tuple[None, dict[TensorRef, None]] = (None, {})
+#: How many calls its callee had been learnt from, its leaves, and perhaps the same as tensors.
+_Alone = tuple[int | None, list[TensorRef], list[Any]]
 _PARAMETERS, _LESSONS = itemgetter("params"), attrgetter("lessons")
 _GRADIENT, _GETTER = attrgetter("grad"), attrgetter("get")
 
@@ -26,6 +27,9 @@ class Leaves:
     def __init__(self) -> None:
         #: For the callees that one backward reaches, what they had learnt by then, and their leaves.
         self._known: dict[frozenset[Callee], tuple[int, dict[TensorRef, None]]] = {}
+        #: The same, made ready, for each callee that a backward has reached alone.
+        self._alone: dict[Callee, _Alone] = {}
+        self._holders: list[weakref.ref[Optimizer]] = []
         self._optimizers: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         #: The gradients that were bad at the last test, with their versions.
         self._bad: set[tuple[TensorRef, int | None]] = set()
@@ -42,6 +46,7 @@ class Leaves:
         if not self.knows(optimizer):
             self._optimizers[optimizer] = _parameter_count(optimizer)
             self._known.clear()
+            self._alone.clear()
 
     def with_gradients(
         self, backward: Backward, callees: frozenset[Callee], between: Sequence[Tensor]
@@ -50,10 +55,24 @@ class Leaves:
         leaves = self._of(backward, callees, between) if callees else backward.parameters
         return with_gradients(leaves, list(map(_GRADIENT, leaves)))
 
-    def known_of(self, callee: Callee) -> list[TensorRef] | None:
-        """For a backward that reaches only this. None if its graph has to be walked."""
-        then, known = self._known.get(frozenset((callee,)), _UNKNOWN)
-        return [*known] if then == callee.lessons else None
+    def gradients_of(self, callee: Callee) -> tuple[list[TensorRef], list[Any]] | None:
+        """For a backward that reaches only this: its leaves, and their `grad`. None if its graph has to be walked."""
+        lessons, owners, leaves = self._alone.get(callee) or self._prepare(callee)
+        if lessons != callee.lessons:
+            return None
+        try:
+            return owners, list(map(_GRADIENT, leaves or map(call, map(_GETTER, owners))))
+        except AttributeError:  # A leaf is gone.
+            return None
+
+    def _prepare(self, callee: Callee) -> _Alone:
+        """To follow each weak reference costs as much as the test, and what an optimizer holds may be held with it."""
+        lessons, known = self._known.get(frozenset((callee,))) or (None, {})
+        leaves = list(map(call, map(_GETTER, known)))
+        held = {id(leaf) for each in self._optimizers for group in each.param_groups for leaf in group["params"]}
+        self._holders = [weakref.ref(each, lambda _: self._alone.clear()) for each in self._optimizers]
+        alone = self._alone[callee] = (lessons, [*known], leaves if held.issuperset(map(id, leaves)) else [])
+        return alone
 
     def newly_bad(self, bad: list[tuple[Tensor, Tensor]]) -> list[tuple[Tensor, Tensor]]:
         """A layer that this backward did not reach may still hold a bad gradient from an earlier one."""
@@ -65,6 +84,7 @@ class Leaves:
         lessons = sum(map(_LESSONS, callees))
         then, known = self._known.get(callees) or (None, {})
         if then != lessons:
+            self._alone.clear()
             if len(self._known) >= _MOST_COMBINATIONS:
                 self._known.clear()
             self._known[callees] = (lessons, known)
@@ -74,6 +94,7 @@ class Leaves:
         leaves: list[Any] = list(map(call, map(_GETTER, known)))
         if NoneType in map(type, leaves):
             leaves = [leaf for leaf in leaves if leaf is not None]
+            self._alone.clear()
             self._known[callees] = (lessons, dict.fromkeys(map(reference_to, leaves)))
         return leaves + [leaf for leaf in between if reference_to(leaf) not in known] if between else leaves
 

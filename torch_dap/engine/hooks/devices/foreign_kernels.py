@@ -32,7 +32,7 @@ class ForeignKernelHooks:
 
     def _watching(self, function: Any) -> ThreadState | None:
         """torch's own functions, as in checkpoints, DDP and compiled code, hand on tensors that may not be ready."""
-        if torch.compiler.is_compiling() or function.__module__.startswith("torch.") or not internals.mode_count():
+        if function.__module__.startswith("torch.") or torch.compiler.is_compiling() or not internals.mode_count():
             return None
         state = self._context.threads.current()
         return state if internals.mode_at(0) is state.mode and self._context.is_running() else None

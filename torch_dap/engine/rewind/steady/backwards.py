@@ -1,8 +1,6 @@
 """A backward from a loss that comes from one result of one call, through nodes that need no watching."""
 
-import operator
 from functools import partial
-from operator import attrgetter
 from types import FrameType
 from typing import Any
 
@@ -24,7 +22,6 @@ from .part import Steady
 
 #: The thread, the backward's site, the call, and the edge at which gradients arrive, with those that have.
 Chain = tuple[ThreadState, Site, KeptCall, Edge, list[Tensor | None]]
-_GRADIENT, _GETTER = attrgetter("grad"), attrgetter("get")
 
 
 def _keep(arrived: list[Tensor | None], results: tuple[Tensor | None], _: Any) -> None:
@@ -71,14 +68,9 @@ class SteadyBackwards(Steady):
             return False
         state, site, call, _, arrived = chain
         try:
-            if not (owners := watcher.leaves.known_of(call.callee)):
-                return False
             with without_torch_function():
-                try:
-                    gradients = list(map(_GRADIENT, map(operator.call, map(_GETTER, owners))))
-                except AttributeError:  # A leaf is gone.
-                    return False
-                if not watcher.updates.pass_on_host(step, loss, owners, gradients):
+                found = watcher.leaves.gradients_of(call.callee)
+                if found is None or not watcher.updates.pass_on_host(step, loss, *found):
                     return False
         except Exception as error:
             context.session.fault(error)

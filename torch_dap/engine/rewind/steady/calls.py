@@ -99,7 +99,7 @@ class SteadyCalls(Steady):
             return None
         call.step, call.first_node, call.has_compiled = self._clock.step, next_sequence_number(), callee.is_compiled
         state.call = call
-        state.paused_mode, state.mode, self._thread.is_inside = pop_mode(None), None, True
+        state.paused_mode, state.mode, self._thread.is_inside = pop_mode(None), None, call
         return state, call, None, self.end
 
     def end(self, state: ThreadState, call: Any, _: None, result: Any) -> None:
