@@ -239,4 +239,5 @@ class Check:
 EVENTS = tuple(
     name for name, member in vars(Check).items() if callable(member) and name not in ("needs", "reset", "close")
 )
-STEP_EVENTS = ("module_called", "before_backward", "after_backward", "before_update", "after_update")
+UPDATE_EVENTS = ("before_update", "after_update")
+STEP_EVENTS = ("module_called", "before_backward", "after_backward", *UPDATE_EVENTS)

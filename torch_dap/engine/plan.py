@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from enum import Enum
 
 from .base.session import Session
-from .check import EVENTS, STEP_EVENTS, Check, Hears, Needs, Requires
+from .check import EVENTS, STEP_EVENTS, UPDATE_EVENTS, Check, Hears, Needs, Requires
 
 #: Under "auto", these steps are watched in full, and after them one in so many.
 FIRST_STEPS = 30
@@ -25,17 +25,29 @@ class Plan:
         self._on_fault = on_fault
         self._session, self._step = session, session.step
         needs = {check: self._needs_of(check) for check in sorted(checks, key=lambda check: check.comes_last)}
-        self._until = min((each.until for each in needs.values() if each.until is not None), default=None)
+        #: False when the engine is idle, and torch is left as it was.
+        self.is_on = bool(checks)
+        self.wants_harm = any(each.harm for each in needs.values())
+        self.requires = max((each.requires for each in needs.values()), default=Requires.HOOKS)
+        is_full = self._step < FIRST_STEPS or self._step % FULL_STEP_EVERY == 0
+        may_be_cheap = not is_full or session.endless_step == self._step
+        self._find_listeners(needs)
+        self._choose_watching(needs, may_be_cheap)
+        self._allow_short_ways(needs, may_be_cheap)
+        ends = [each.until for each in needs.values() if each.until is not None]
+        if self.keeps_calls or (self.is_on and is_full):
+            ends.append(_next_change(self._step, is_full, self.is_cheap))
+        self.last_step = min(ends, default=math.inf) - 1
+
+    def _find_listeners(self, needs: dict[Check, Needs]) -> None:
         #: For each event, the checks that hear it.
         self.listeners = {event: tuple(c for c in needs if _listens(c, needs[c], event)) for event in EVENTS}
         self.listeners["operation"] = tuple(check for check in needs if needs[check].hears is Hears.ALL)
         self.first_pass = {check: each for check, each in needs.items() if each.hears is Hears.NEW_STACKS}
         self.functions = frozenset(function for each in needs.values() for function in each.functions)
-        #: False when the engine is idle, and torch is left as it was.
-        self.is_on = bool(checks)
-        self.wants_harm = any(each.harm for each in needs.values())
-        self.requires = max((each.requires for each in needs.values()), default=Requires.HOOKS)
-
+        self.unshielded = {
+            event for event, checks in self.listeners.items() if all(event in needs[each].unshielded for each in checks)
+        }
         thorough = [check for check in needs if needs[check].requires is Requires.OPERATIONS]
         #: Every operation takes the detailed path, and sends `before_operation`.
         self.inspects_all = bool(thorough or self.listeners["operation"])
@@ -47,9 +59,8 @@ class Plan:
         #: Whether it is the only one that wants the healthy operations.
         self.scans_alone = {*thorough, *self.listeners["operation"]} == {self.scanning_check}
 
-        allowed = _most_allowed(session)
-        is_full = self._step < FIRST_STEPS or self._step % FULL_STEP_EVERY == 0
-        may_be_cheap = not is_full or session.endless_step == self._step
+    def _choose_watching(self, needs: dict[Check, Needs], may_be_cheap: bool) -> None:
+        allowed = _most_allowed(self._session)
         demanding = [each for each in needs.values() if each.requires > Requires.ORIGINS]
         #: Where the mode would be off, one that only tells the scanner stands in for it.
         self.records_calls = allowed is Watching.CALLS and may_be_cheap and self.scans_alone
@@ -65,13 +76,12 @@ class Plan:
         self.keeps_step = self.needs_mode and any(each.keeps_step for each in needs.values())
         #: Tests on a device may wait to be read together.
         self.may_defer = self.is_cheap and (self.records_calls or not self.listeners["operation"])
-        if self.keeps_calls or (self.is_on and is_full):
-            change = _next_change(self._step, is_full, self.is_cheap)
-            self._until = min(change, self._until or change)
-        self.last_step = math.inf if self._until is None else self._until - 1
-        self.unshielded = {
-            event for event, checks in self.listeners.items() if all(event in needs[each].unshielded for each in checks)
-        }
+        #: Whether any later step may need the mode.
+        self.may_need_mode = allowed is not Watching.STEPS and (
+            self.needs_mode or any(each.may_require_more for each in needs.values())
+        )
+
+    def _allow_short_ways(self, needs: dict[Check, Needs], may_be_cheap: bool) -> None:
         may_skip = {
             event
             for event in STEP_EVENTS
@@ -81,16 +91,15 @@ class Plan:
         self.announced: set[object] | None = None
         if "module_called" in may_skip and not self.listeners["module_returned"]:
             self.announced = set()
-        #: Nothing needs more of a healthy step than `rewind/steady.py` gives.
-        self.is_steady = self.is_cheap and self.announced is not None and len(may_skip) == len(STEP_EVENTS)
-        self.is_steady &= not (self.inspects_all or self.keeps_step)
-        #: Whether any later step may need the mode.
-        self.may_need_mode = allowed is not Watching.STEPS and (
-            self.needs_mode or any(each.may_require_more for each in needs.values())
-        )
+        #: Nothing needs more of a healthy step than `rewind/steady/` gives. If it is not cheap, backward is no part.
+        self.is_steady = self.announced is not None and not (self.inspects_all or self.keeps_step)
+        if self.watching is Watching.OPERATIONS and self.requires is Requires.ORIGINS:
+            self.is_steady &= may_skip.issuperset(UPDATE_EVENTS)
+        else:
+            self.is_steady &= self.is_cheap and may_skip.issuperset(STEP_EVENTS)
 
     def holds_in(self, step: int) -> bool:
-        return self._until is None or self._step <= step < self._until
+        return self.last_step == math.inf or self._step <= step <= self.last_step
 
     def emit(self, event: str, *arguments: object) -> None:
         self.tell(self.listeners[event], event, *arguments)

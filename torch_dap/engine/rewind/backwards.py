@@ -82,7 +82,9 @@ class BackwardWatcher:
             if (
                 is_on_host
                 and len(losses) == 1
-                and self._updates.pass_on_host(context.session.step, losses[0], references_to(leaves), gradients)
+                and self._updates.pass_on_host(
+                    context.session.step, internals.item_of(losses[0]), references_to(leaves), gradients
+                )
             ):
                 return
             flags = [*measure(gradients), *(loss.detach().reshape(()) for loss in losses)]

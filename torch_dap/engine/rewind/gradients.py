@@ -38,7 +38,7 @@ class Updates:
         #: False once some optimizer has made it necessary to know each gradient's own norm.
         self.may_join = True
 
-    def pass_on_host(self, step: int, loss: Tensor, owners: list[TensorRef], gradients: list[Any]) -> bool:
+    def pass_on_host(self, step: int, loss: float | None, owners: list[TensorRef], gradients: list[Any]) -> bool:
         """The quick test, of one unscaled loss. Some gradients may be None. False leaves all to the thorough one."""
         if set(map(type, gradients)) != _PLAIN:
             owners, gradients = with_gradients(owners, gradients)
@@ -51,11 +51,11 @@ class Updates:
             norms = joint or list(map(item_of, norms_of(gradients)))
         except RuntimeError:  # Some are sparse, or of a dtype that has no norm. To ask each would cost as much again.
             return False
-        if not isfinite(sum(norms, value := item_of(loss))):
+        if not isfinite(sum(norms, loss or 0.0)):
             return False
         if not joint:
             self.note_norms(norms)
-        self._history.note(step, value, () if joint else owners, norms)
+        self._history.note(step, loss, () if joint else owners, norms)
         return True
 
     def _joint_norm(self, gradients: list[Tensor]) -> list[float] | None:

@@ -10,13 +10,13 @@ from ....tensors import devices
 from ...base import source
 from ...base.hits import Origin, Trigger
 from ...base.stacks import Author, Stack, place_of, without_our_frames
-from ...check import EVENTS, Check, Needs, Requires
+from ...check import EVENTS, UPDATE_EVENTS, Check, Needs, Requires
 from ...context import Context
 from ...ops.custom_functions import CustomFunction
 from ...ops.operation import Operation
 from ...ops.thread_state import ThreadState
 from ...ops.training import Backward, Uncaught, Unexplained, Update
-from ...plan import Watching
+from ...plan import FIRST_STEPS, Watching
 from ...report.watched_steps import WatchedSteps
 from . import blame
 from .births import Births
@@ -33,7 +33,7 @@ from .verdicts.backwards import Backwards
 from .verdicts.reads import Reads
 from .verdicts.training import Training
 
-#: After so many cheap steps with no non-finite value it has nothing to judge, and hears of no step until one comes.
+#: After so many later steps with no non-finite value it has nothing to judge, and hears of no step until one comes.
 _CALM_STEPS = 12
 _WHILE_DORMANT = {*EVENTS} - {"before_backward", "after_backward", "before_update", "after_update", "step_ended"}
 
@@ -56,7 +56,7 @@ class NonFinite(Check):
         self._unseen = UnseenWrites(context, store)
         #: The store's two counts at the last update.
         self._activity_seen = (0, 0)
-        #: The store's count at the end of the last step, and for how many cheap steps it has stood still.
+        #: The store's count at the end of the last step, and for how many later steps it has stood still.
         self._last_activity = self._calm_steps = 0
         self._is_dormant = False
 
@@ -66,7 +66,9 @@ class NonFinite(Check):
         self._is_dormant, self._calm_steps = self._calm_steps >= _CALM_STEPS, 0
         return Needs(
             Requires.ORIGINS if active else Requires.HOOKS,
-            events=_WHILE_DORMANT if self._is_dormant else None,
+            # Where all is watched it keeps the history, and makes way only for an update on the short way.
+            events=_WHILE_DORMANT if self._is_dormant and self._context.plan.is_cheap else None,
+            skips_repeats=UPDATE_EVENTS if self._is_dormant else (),
             harm=bool(active),
             until=session.next_change(),
             may_require_more=any(trigger.event == "harm" for trigger in session.triggers),
@@ -272,7 +274,10 @@ class NonFinite(Check):
                 self._reads.tests.finish()
 
     def _rest_if_calm(self) -> None:
-        is_calm = self._last_activity == self._store.activity and self._context.plan.is_cheap
+        plan = self._context.plan
+        is_all_watched = plan.watching is Watching.OPERATIONS and self._context.session.step > FIRST_STEPS
+        is_calm = self._last_activity == self._store.activity and (plan.is_cheap or is_all_watched)
+        is_calm = is_calm and not self._is_dormant
         is_calm = is_calm and not (self._reads.has_work or self._backwards.has_work or devices.has_captured)
         self._last_activity, self._calm_steps = self._store.activity, self._calm_steps + 1 if is_calm else 0
         if self._calm_steps >= _CALM_STEPS:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ....tensors.torch_internals import (
     hide_from_compiler,
+    item_of,
     mode_count,
     next_sequence_number,
     pop_mode,
@@ -31,8 +32,14 @@ def _keep(arrived: list[Tensor | None], results: tuple[Tensor | None], _: Any) -
 class SteadyBackwards(Steady):
     def begin(self, loss: Any, frame: FrameType | None) -> Chain | None:
         """For one that frees its graph, and gives gradients to all its leaves. It takes the mode off."""
-        context, state = self._context, self._state()
-        if not state or type(loss) is not Tensor or loss.ndim or context.loss_scale.scaler is not None:
+        context = self._context
+        state = context.plan.is_cheap and self._state()
+        if (
+            not (state and state.calls)
+            or type(loss) is not Tensor
+            or loss.ndim
+            or context.loss_scale.scaler is not None
+        ):
             return None
         try:
             call = next(reversed(state.calls.live.calls), None)
@@ -64,13 +71,13 @@ class SteadyBackwards(Steady):
     def end(self, chain: Chain, loss: Tensor) -> bool:
         """True if the loss and the gradients are finite. The mode is still off."""
         context, watcher, step = self._context, self._watcher, self._clock.step
-        if not context.plan.is_steady or mode_count():
+        if not (context.plan.is_steady and context.plan.is_cheap) or mode_count():
             return False
         state, site, call, _, arrived = chain
         try:
             with without_torch_function():
                 found = watcher.leaves.gradients_of(call.callee)
-                if found is None or not watcher.updates.pass_on_host(step, loss, *found):
+                if found is None or not watcher.updates.pass_on_host(step, item_of(loss), *found):
                     return False
         except Exception as error:
             context.session.fault(error)

@@ -76,16 +76,19 @@ class SteadyCalls(Steady):
         if not (state := self._state()) or in_transform():
             return None
         try:
-            kind, inputs = kind_of_call(module, args, kwargs)
-            if kind not in (self._context.plan.announced or ()) or not (is_grad_enabled() and module.training):
+            plan, (kind, inputs) = self._context.plan, kind_of_call(module, args, kwargs)
+            if kind not in (plan.announced or ()) or not (is_grad_enabled() and module.training):
                 return None
+            if not plan.is_cheap:
+                self._thread.is_inside = True
+                return state, None, None, self._end_watched
             callee = self._watcher.callees.of(module)
             if callee.is_transparent:
                 return ()
             for tensor in inputs:
                 if tensor.grad_fn is not None:
                     return None
-            if not callee.count_plain_call():
+            if not (state.calls and callee.count_plain_call()):
                 return None
             call = PlainCall()
             call.callee, call.method, call.site = callee, self._method, self._site_of(_getframe(1).f_back)
@@ -103,16 +106,19 @@ class SteadyCalls(Steady):
         return state, call, None, self.end
 
     def end(self, state: ThreadState, call: Any, _: None, result: Any) -> None:
-        self._thread.is_inside = False
+        plan, self._thread.is_inside = self._context.plan, False
         is_plain = state.call is call and type(result) is Tensor and not (call.has_bad_read or mode_count())
         try:
-            if is_plain and self._context.plan.is_steady and self._pass(state, call, result):
+            if is_plain and plan.is_steady and plan.is_cheap and self._pass(state, call, result):
                 state.call = None
                 state.resume()
                 return
         except Exception as error:
             self._context.session.fault(error)
         self._watcher.end(state, call, result)
+
+    def _end_watched(self, *_: object) -> None:
+        self._thread.is_inside = False
 
     def _pass(self, state: ThreadState, call: PlainCall, result: Tensor) -> bool:
         """False leaves all as it was."""
@@ -145,5 +151,5 @@ class SteadyCalls(Steady):
         return True
 
 
-for _function in (SteadyCalls.begin, SteadyCalls.end):
+for _function in (SteadyCalls.begin, SteadyCalls.end, SteadyCalls._end_watched):
     hide_from_compiler(_function)

@@ -34,7 +34,7 @@ class Steady:
             state = (mode := mode_at(0)).thread_state
         except AttributeError:  # It is the program's.
             return None
-        return state if state.mode is mode and state.calls and not (state.call or state.rerun or state.log) else None
+        return state if state.mode is mode and not (state.call or state.rerun or state.log) else None
 
     def _announce(self, site: Site) -> None:
         """For one that is new, and so is left to the long way."""
