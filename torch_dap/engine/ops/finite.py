@@ -1,13 +1,14 @@
 """Whether tensors hold NaN or Inf, with one read from each device for any number of them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from operator import attrgetter, ge
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 
+from ...tensors.chunks import pieces
 from ...tensors.devices import is_off_limits
 from ...tensors.torch_internals import item_of, norms_of, set_grad_enabled, untransformed
 from ...tensors.values import PLAIN_TYPES, has_all_its_memory, readable, unwrapped
@@ -20,6 +21,7 @@ INF = POSITIVE_INF | NEGATIVE_INF
 SUMMABLE = frozenset({torch.float32, torch.float64, torch.bfloat16})
 
 
+_LEAST_PIECE, _MOST_PIECES = 1 << 17, 16
 _SUMMABLE_KINDS = frozenset((dtype, torch.strided, False, False) for dtype in SUMMABLE)
 _kind_of = attrgetter("dtype", "layout", "is_meta", "is_nested")
 _is_on_host, _size_of = attrgetter("is_cpu"), attrgetter("nbytes")
@@ -115,9 +117,31 @@ def kinds_of_each(tensors: Sequence[Tensor]) -> list[int]:
     for (slot, values), low, high in zip(present, bounds[::2], bounds[1::2], strict=True):
         if math.isnan(low) or math.isnan(high):
             found[slot] = NAN
-            low, high = read(list(values.nan_to_num(0.0, math.inf, -math.inf).aminmax()))
+            cleaned = (piece.nan_to_num(0.0, math.inf, -math.inf) for piece in _pieces_of(values))
+            bounds_of_pieces = read([bound for piece in map(Tensor.aminmax, cleaned) for bound in piece])
+            low, high = min(bounds_of_pieces), max(bounds_of_pieces)
         found[slot] |= (POSITIVE_INF if high == math.inf else 0) | (NEGATIVE_INF if low == -math.inf else 0)
     return found
+
+
+def where_only_it_is_bad(result: Tensor, kinds: int, operands: Sequence[Tensor]) -> Tensor | None:
+    """A mask of its elements of those kinds whose operands, broadcast, are all finite. None if there are none."""
+
+    def masks() -> Iterator[Tensor]:
+        alike = (_pieces_of(each.expand(result.shape)) for each in (result, *operands))
+        for piece, *others in zip(*alike, strict=True):
+            mask = where_kind(piece, kinds)
+            for other in others:
+                mask &= other.isfinite().to(mask.device)
+            yield mask.reshape(-1)
+
+    found = list(map(Tensor.any, masks()))
+    return torch.cat(list(masks())).view(result.shape) if any(read(found)) else None
+
+
+def _pieces_of(values: Tensor) -> Iterator[Tensor]:
+    """A NaN is often met with the memory full, so no temporary is as large as its tensor."""
+    return pieces(values, max(_LEAST_PIECE, values.numel() // _MOST_PIECES))
 
 
 def kind_of_number(number: float) -> int:

@@ -79,14 +79,10 @@ class BackwardWatcher:
             losses = [*backward.losses[:1], *([] if backward.unscaled_loss is None else [backward.unscaled_loss])]
             losses = [loss for loss in losses if type(loss) is Tensor and loss.is_floating_point() and not loss.is_meta]
             is_on_host = graph is not None and backward.accumulates and not self._watcher.has_device
-            if (
-                is_on_host
-                and len(losses) == 1
-                and self._updates.pass_on_host(
-                    context.session.step, internals.item_of(losses[0]), references_to(leaves), gradients
-                )
-            ):
-                return
+            if is_on_host and len(losses) == 1:
+                value, owners = internals.item_of(losses[0]), references_to(leaves)
+                if self._updates.pass_on_host(context.session.step, value, owners, gradients):
+                    return
             flags = [*measure(gradients), *(loss.detach().reshape(()) for loss in losses)]
             if graph is not None and graph.is_second_order:
                 uses = {} if backward.accumulates else {id(each): state.log.encoded(each) for each in gradients}

@@ -81,6 +81,10 @@ class Callee:
         self._counts[True, True] = count + 1
         return True
 
+    def bytes_of_gradients(self) -> int:
+        gradients = (leaf.grad for each in self.parameters if (leaf := each.get()) is not None and leaf.is_leaf)
+        return sum(each.nbytes for each in gradients if type(each) is Tensor and each.layout is torch.strided)
+
     def count_in_step(self, step: int) -> int:
         self._calls_in_step = (step, self._calls_in_step[1] + 1 if self._calls_in_step[0] == step else 1)
         return self._calls_in_step[1]

@@ -20,6 +20,7 @@ from .calls import Edge, KeptCall
 from .state.environment import Environment
 from .state.objects import contents_of, put_back
 from .state.snapshot import Snapshot, TensorState
+from .state.spilling import Spilling
 from .state.write_guard import WriteGuard
 
 
@@ -83,13 +84,19 @@ class Rerun:
             internals.push_mode(self._guard)
             yield
 
-    def forward(self, keeps_graph: bool) -> None:
-        """Without its graph a rerun needs next to no memory, which matters while the real graph is alive."""
+    def forward(self, keeps_graph: bool, spills: int = 0) -> None:
+        """Without its graph a rerun needs next to no memory, which matters while the real graph is alive.
+
+        With it, about `spills` bytes of it are kept on disk.
+        """
         call = self.call
         before = [(thing, contents_of(thing) or {}) for thing, _ in call.before]
         with call.environment.entered(), ExitStack() as hooks:
             if not keeps_graph:
                 hooks.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda _: None, _refuse_to_unpack))
+            elif spills:
+                spilling = Spilling(self._context, spills)
+                hooks.enter_context(torch.autograd.graph.saved_tensors_hooks(spilling.pack, spilling.unpack))
             elif internals.has_saved_tensors_hooks():  # Those of a checkpoint count what is saved.
                 hooks.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved))
             try:

@@ -29,6 +29,7 @@ Gradients = list[tuple[Tensor, Tensor]]
 
 _SECONDS_OF_OTHER_DRAWS = 10
 _MOST_OTHER_DRAWS = 500
+_LEAST_SPILLED = 4 << 20
 _OTHER_DRAWS = "Compiled code draws other random numbers than eager code, so this line was found by trying other draws."
 _NOT_WHEN_EAGER = (
     "and did not when it ran again eagerly on the same inputs. That points to the compiler, a kernel or the hardware. "
@@ -99,7 +100,7 @@ class Rewinder:
             drawing: list[KeptCall] = []
             for call in calls:
                 if len(missing) == len(bad) and not (found and self._is_given_bad(graph, call)):
-                    obstacle = self._attempt(state, call, differentiate, None, True, drawing.append)[1] or obstacle
+                    obstacle = self._with_room(state, call, differentiate, drawing.append) or obstacle
             for call in drawing:
                 if not found:
                     self._try_draws(state, call, differentiate, keeps_graph=True, first=0)
@@ -178,6 +179,25 @@ class Rewinder:
             if kinds & NAN and not any(map(self._context.is_marked, call.inputs)):
                 call.callee.note_rewind()
 
+    def _with_room(
+        self,
+        state: ThreadState,
+        call: KeptCall,
+        then: Callable[[Rerun, str], bool],
+        on_other_draws: Callable[[KeptCall], None],
+    ) -> str | None:
+        """Its graph gives way to the real gradients: always on the host, where to run out may end the process."""
+        size = 0
+        with self._context.shield():
+            size = call.callee.bytes_of_gradients()
+        ways = (0,) if size < _LEAST_SPILLED else (0, size) if call.callee.devices else (size, 0)
+        for spills in ways:
+            _, obstacle = self._attempt(state, call, then, None, True, on_other_draws, spills=spills)
+            # `torch.func` refuses the hooks that spilling needs.
+            if not (obstacle and (spills or "out of memory" in obstacle)):
+                break
+        return obstacle
+
     def _try_draws(
         self,
         state: ThreadState,
@@ -204,13 +224,14 @@ class Rewinder:
         keeps_graph: bool,
         on_other_draws: Callable[[KeptCall], None],
         prepare: Callable[[Rerun, str], None] | None = None,
+        spills: int = 0,
     ) -> tuple[bool, str | None]:
         rerun, note = Rerun(self._context, state, call, seed), "" if seed is None else _OTHER_DRAWS
         if prepare:
             prepare(rerun, note)
         try:
             with rerun.isolated():
-                rerun.forward(keeps_graph)
+                rerun.forward(keeps_graph, spills)
                 is_done = then(rerun, note)
         except CannotRerun as reason:
             return False, str(reason)

@@ -16,6 +16,8 @@ from .provenance import Birth, Source
 MAX_BYTES_EACH = 1 << 20
 MAX_BYTES = 8 << 20
 MAX_BIRTHS = 64
+#: At one site, where a harmless NaN may be born in every step.
+MAX_OF_EARLIER_STEPS = 4
 _DATA = "the NaN was in the data when it came in, from NumPy, Python, a checkpoint or a worker"
 
 
@@ -81,12 +83,19 @@ class Births:
         size = sum(each.value.nbytes for each in birth.inputs + birth.outputs if isinstance(each.value, Tensor))
         self._kept.append((birth, size))
         self._bytes += size
+        alike = [each for each in self._kept if each[0].site is birth.site and each[0].step < birth.step]
+        for repeated in alike[:-MAX_OF_EARLIER_STEPS]:
+            self._drop(repeated)
         while self._kept and (self._bytes > MAX_BYTES or len(self._kept) > MAX_BIRTHS):
-            oldest, size = self._kept.popleft()
-            self._bytes -= size
-            oldest.inputs, oldest.outputs = (
-                tuple(replace(each, value=None) for each in operands) for operands in (oldest.inputs, oldest.outputs)
-            )
+            self._drop(self._kept[0])
+
+    def _drop(self, kept: tuple[Birth, int]) -> None:
+        birth, size = kept
+        self._kept = deque(each for each in self._kept if each is not kept)
+        self._bytes -= size
+        birth.inputs, birth.outputs = (
+            tuple(replace(each, value=None) for each in operands) for operands in (birth.inputs, birth.outputs)
+        )
 
 
 def _copied(operand: Operand) -> Operand:

@@ -19,7 +19,7 @@ from ...ops.finite import (
     kind_of_number,
     kinds_of_each,
     memory_of,
-    where_kind,
+    where_only_it_is_bad,
 )
 from ...ops.operation import Operation, Output
 from ...ops.table import Role, tensors_in
@@ -290,13 +290,13 @@ def _fresh(operation: Operation, output: Output, kind: int) -> Tensor | None:
     result = dense(output.tensor)
     if not operation.info.is_pointwise or operation.info.role is not Role.ARITHMETIC or result is None:
         return None
-    fresh = where_kind(result, kind)
+    operands = []
     for value in operation.operands_of(output).values():
         if isinstance(value, Tensor):
             values = None if operation.overwrote(value) else dense(value)
             if values is None:
                 return None
-            fresh &= values.isfinite().to(fresh.device)
+            operands.append(values)
         elif isinstance(value, float) and kind_of_number(value):
             return None
-    return fresh if fresh.any() else None
+    return where_only_it_is_bad(result, kind, operands)
