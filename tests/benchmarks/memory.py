@@ -48,18 +48,22 @@ for count in range(1, marks[-1] + 1):
         print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10))
 """
 
+
+def report(program, name, label):
+    plain, watched = (
+        map(float, subprocess.check_output([*launcher, program, name, *map(str, PLAN[name])], text=True).split())
+        for launcher in ([sys.executable], RUN)
+    )
+    for mark, without, with_us in zip(PLAN[name], plain, watched, strict=True):
+        print(f"{label:<24} {mark:>6} steps  plain {without:.0f} MB  run {with_us:.0f} MB  {with_us / without:.3f}")
+
+
 if __name__ == "__main__":
-    # Large blocks then go back to the system at once. Otherwise two plain runs differ by more than we add.
-    os.environ["MALLOC_MMAP_THRESHOLD_"] = str(128 << 10)
     with tempfile.TemporaryDirectory() as folder:
         program = Path(folder, "steps.py")
         program.write_text(PROGRAM)
-        for name, marks in PLAN.items():
-            plain, watched = (
-                map(float, subprocess.check_output([*launcher, program, name, *map(str, marks)], text=True).split())
-                for launcher in ([sys.executable], RUN)
-            )
-            for mark, without, with_us in zip(marks, plain, watched, strict=True):
-                print(
-                    f"{name:<12} {mark:>6} steps  plain {without:.0f} MB  run {with_us:.0f} MB  {with_us / without:.3f}"
-                )
+        report(program, "rewound", "rewound, glibc as it is")
+        # Large blocks then go back to the system at once. Otherwise two plain runs differ by more than we add.
+        os.environ["MALLOC_MMAP_THRESHOLD_"] = str(128 << 10)
+        for name in PLAN:
+            report(program, name, name)

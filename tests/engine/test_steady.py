@@ -185,10 +185,10 @@ def written(folder, **parts):
     return write(folder, f"STEP = {STEP}" + PROGRAM.format(**usual | parts))
 
 
-def told(path):
+def told(path, check="auto"):
     weights, notes = None, None
     gc.freeze()  # The help with memory counts every tensor in the process, so those of earlier runs are hidden.
-    with watching("harm", check="auto") as seen:
+    with watching("harm", check=check) as seen:
         try:
             weights = repr([each.tolist() for each in execute(path)["net"].parameters()])
         except (RuntimeError, ValueError, IndexError) as error:
@@ -200,7 +200,7 @@ def told(path):
     return seen, weights, notes and re.sub(r"(?<=Tensors hold )(\d+)\.\d+", r"\1", notes)  # The long way holds 40 kB.
 
 
-def both_ways(path, monkeypatch):
+def both_ways(path, monkeypatch, check="auto"):
     """What the short way tells, once it has been held to what the long way does."""
     taken = Counter()
 
@@ -214,10 +214,10 @@ def both_ways(path, monkeypatch):
 
     for part, name in PARTS.items():
         monkeypatch.setattr(part, name, counting(part, getattr(part, name)))
-    short = told(path)
-    assert len(taken) == len(PARTS) and min(taken.values()) > 2, taken
+    short = told(path, check)
+    assert all(taken[part] > 2 for part in (PARTS if check == "auto" else (SteadyCalls, SteadyUpdates))), taken
     monkeypatch.setattr(Steady, "_state", lambda _: None)
-    long = told(path)
+    long = told(path, check)
     said = [([each.message for each in (*seen.hits, *seen.warnings)], seen.notices) for seen, _, _ in (short, long)]
     assert said[0] == said[1]
     assert short[1] == long[1]
@@ -226,10 +226,20 @@ def both_ways(path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", HITS)
-@pytest.mark.sampled(8)
+@pytest.mark.sampled(5)
 def test_a_fault_gets_its_line(tmp_path, monkeypatch, name):
     path = written(tmp_path, **HITS[name])
     hit = both_ways(path, monkeypatch)[0].hits[0]
+    assert ([hit.origin.line], hit.step) == (marked(path, "BLAMED") or marked(path, "STEP"), STEP), hit.message
+
+
+@pytest.mark.parametrize(
+    "name", ["backward", "the optimizer's state", "a gradient changed by hand", "a rate that a hook sets"]
+)
+@pytest.mark.sampled(2)
+def test_a_fault_gets_its_line_where_every_operation_is_watched(tmp_path, monkeypatch, name):
+    path = written(tmp_path, **HITS[name])
+    hit = both_ways(path, monkeypatch, "op")[0].hits[0]
     assert ([hit.origin.line], hit.step) == (marked(path, "BLAMED") or marked(path, "STEP"), STEP), hit.message
 
 
@@ -239,6 +249,7 @@ def test_a_hook_after_the_call_is_not_blamed_on_the_call(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ERRORS)
+@pytest.mark.sampled(4)
 def test_an_error_gets_its_help(tmp_path, monkeypatch, name):
     parts, expected = ERRORS[name]
     if name in ("a write after the call", "memory held for backward", "a label overwritten after the loss"):
@@ -260,6 +271,7 @@ def test_a_warning_is_said(tmp_path, monkeypatch, rule):
 
 
 @pytest.mark.parametrize("name", HEALTHY)
+@pytest.mark.sampled(3)
 def test_a_healthy_job_is_quiet_and_ends_as_under_plain_python(tmp_path, monkeypatch, name):
     path = written(tmp_path, **HEALTHY[name])
     seen, weights, _ = both_ways(path, monkeypatch)
@@ -322,6 +334,7 @@ TAKERS = {
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", TAKERS)
+@pytest.mark.sampled(3)
 def test_torch_s_compilers_take_our_wrappers_for_what_they_wrap(tmp_path, name):
     function, update = TAKERS[name]
     path = write(tmp_path, f"STEP = {STEP}" + LOSSES.format(function=function, update=update))

@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ...tensors import torch_internals as internals
 from ...tensors.references import TensorRef, reference_to
+from ...tensors.values import PLAIN_TYPES
 from ..base.stacks import Stack
 from ..ops.finite import all_finite
 from ..ops.spans import Layouts
@@ -50,6 +51,7 @@ class Callee:
         #: The tensors within its reach that can get gradients, and how many calls they were learnt from.
         self.parameters: dict[TensorRef, None] = {}
         self.lessons = 0
+        self.bytes_of_parameters = 0
         #: For a set of kinds of non-finite value, a few such values with the provenance that its last ones had.
         self.samples: dict[tuple[bool, int], Tensor] = {}
         self.layouts: Layouts = {}
@@ -83,7 +85,7 @@ class Callee:
 
     def bytes_of_gradients(self) -> int:
         gradients = (leaf.grad for each in self.parameters if (leaf := each.get()) is not None and leaf.is_leaf)
-        return sum(each.nbytes for each in gradients if type(each) is Tensor and each.layout is torch.strided)
+        return sum(map(_size_of, gradients))
 
     def count_in_step(self, step: int) -> int:
         self._calls_in_step = (step, self._calls_in_step[1] + 1 if self._calls_in_step[0] == step else 1)
@@ -99,6 +101,7 @@ class Callee:
         tensors = (*(tensor for tensor, _, _ in snapshot.tensors), *arguments)
         self.devices |= {each.device for each in tensors if not (each.is_cpu or each.is_meta)}
         self.parameters |= {reference_to(each): None for each, _, _ in snapshot.tensors if _can_get_gradients(each)}
+        self.bytes_of_parameters = sum(_size_of(each) for each, _, _ in snapshot.tensors if _can_get_gradients(each))
         self.lessons += 1
         self.is_data_parallel |= any(isinstance(each.thing, DistributedDataParallel) for each in snapshot.entries)
         self.obstacle = self.obstacle or _obstacle_in(snapshot)
@@ -148,6 +151,11 @@ def name_of(target: Any) -> str:
 def _is_running_statistic(target: Any, path: Path) -> bool:
     """These do not bear on the results of the call that updates them, so they need no copy."""
     return path[-2:-1] == ("_buffers",) and isinstance(follow(target, path[:-2]), internals.NORM)
+
+
+def _size_of(tensor: Any) -> int:
+    is_plain = type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided and not tensor.is_nested
+    return tensor.nbytes if is_plain else 0
 
 
 def _can_get_gradients(tensor: Tensor) -> bool:

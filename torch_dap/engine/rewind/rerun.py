@@ -20,7 +20,7 @@ from .calls import Edge, KeptCall
 from .state.environment import Environment
 from .state.objects import contents_of, put_back
 from .state.snapshot import Snapshot, TensorState
-from .state.spilling import Spilling
+from .state.spilling import LEAST_FOR_ROOM, Spilling, release_free_memory
 from .state.write_guard import WriteGuard
 
 
@@ -90,6 +90,8 @@ class Rerun:
         With it, about `spills` bytes of it are kept on disk.
         """
         call = self.call
+        if self.seed is None and call.callee.bytes_of_parameters >= LEAST_FOR_ROOM and not call.callee.devices:
+            release_free_memory()
         before = [(thing, contents_of(thing) or {}) for thing, _ in call.before]
         with call.environment.entered(), ExitStack() as hooks:
             if not keeps_graph:

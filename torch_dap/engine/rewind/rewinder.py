@@ -20,6 +20,7 @@ from ..ops.training import Unexplained
 from .calls import KeptCall
 from .graph import Graph
 from .rerun import EndOfRerun, NeedsGraph, Rerun
+from .state.spilling import LEAST_FOR_ROOM
 from .state.write_guard import CannotRerun
 from .step_log import LoggedStep, Use
 from .step_rerun import StepRerun
@@ -29,7 +30,6 @@ Gradients = list[tuple[Tensor, Tensor]]
 
 _SECONDS_OF_OTHER_DRAWS = 10
 _MOST_OTHER_DRAWS = 500
-_LEAST_SPILLED = 4 << 20
 _OTHER_DRAWS = "Compiled code draws other random numbers than eager code, so this line was found by trying other draws."
 _NOT_WHEN_EAGER = (
     "and did not when it ran again eagerly on the same inputs. That points to the compiler, a kernel or the hardware. "
@@ -190,7 +190,7 @@ class Rewinder:
         size = 0
         with self._context.shield():
             size = call.callee.bytes_of_gradients()
-        ways = (0,) if size < _LEAST_SPILLED else (0, size) if call.callee.devices else (size, 0)
+        ways = (0,) if size < LEAST_FOR_ROOM else (0, size) if call.callee.devices else (size, 0)
         for spills in ways:
             _, obstacle = self._attempt(state, call, then, None, True, on_other_draws, spills=spills)
             # `torch.func` refuses the hooks that spilling needs.

@@ -1,6 +1,8 @@
-"""Making room for a rerun's graph, which is built while the real gradients are alive."""
+"""Making room for a rerun, which comes while the real graph or the real gradients are alive."""
 
+import ctypes
 import shutil
+import sys
 import tempfile
 import weakref
 from typing import IO, Any
@@ -14,6 +16,14 @@ from ...context import Context
 #: Small storages stay, so that few files are open.
 _MOST_FILES, _LEAST_BYTES = 64, 1 << 18
 _SHARE_OF_DISK = 0.25
+#: For a model of fewer bytes no room is made.
+LEAST_FOR_ROOM = 4 << 20
+
+
+def release_free_memory() -> None:
+    """glibc keeps what a step has freed, in pieces that a rerun's tensors do not fit."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 class _Spilled:
@@ -69,5 +79,9 @@ class Spilling:
         self._left -= storage.nbytes()
         self._room -= storage.nbytes()
         self._files += 1
-        self._spilled[storage] = spilled = _Spilled(tensor)
+        try:
+            self._spilled[storage] = spilled = _Spilled(tensor)
+        except (OSError, RuntimeError):  # The disk is full, or too many files are open. The rest stays in memory.
+            self._left = 0
+            return None
         return spilled
