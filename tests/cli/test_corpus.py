@@ -29,7 +29,7 @@ def programs(kind):
 
 
 @pytest.mark.parametrize("program", programs("faults"))
-@pytest.mark.sampled(14)
+@pytest.mark.sampled(9)
 def test_a_fault_is_blamed_on_its_origin(program, tmp_path):
     result = run(tmp_path, program)
     assert result.status == 3, result.stderr

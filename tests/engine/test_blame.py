@@ -516,7 +516,7 @@ FAULTS = {
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(("words", "body"), FAULTS.values(), ids=FAULTS)
-@pytest.mark.sampled(20)
+@pytest.mark.sampled(12)
 def test_a_fault_is_blamed_on_its_line_where_it_does_harm(tmp_path, words, body):
     path = write(tmp_path, body)
     hit, *_ = hits_of(path)

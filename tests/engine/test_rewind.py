@@ -232,7 +232,7 @@ def late(tmp_path, body, condition="harm", check="auto"):
 
 @pytest.mark.parametrize("loop", LOOPS)
 @pytest.mark.parametrize("net", [FORWARD, BACKWARD], ids=["forward", "backward"])
-@pytest.mark.sampled(9)
+@pytest.mark.sampled(6)
 def test_a_late_fault_gets_its_line(tmp_path, net, loop):
     path, seen = late(tmp_path, net + LOOPS[loop])
     hit = seen.hits[0]

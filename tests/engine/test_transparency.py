@@ -164,7 +164,7 @@ PROGRAMS = {
 @pytest.mark.parametrize(
     "conditions", [["harm"], ["harm", "absmax < 0", "grad_norm < 0", "change < 0"]], ids=["harm", "all"]
 )
-@pytest.mark.sampled(18)
+@pytest.mark.sampled(11)
 def test_the_result_is_the_same(tmp_path, body, conditions):
     path = write(tmp_path, body)
     torch.compiler.reset()

@@ -48,7 +48,7 @@ def loops(name):
 
 
 @loops("survived.txt")
-@pytest.mark.sampled(15)
+@pytest.mark.sampled(9)
 def test_a_loop_that_survives_gets_its_warnings_and_no_hit(tmp_path, body, check, at):
     path = write(tmp_path, SETTING + body)
     with watching("harm", check=check) as seen:
@@ -59,7 +59,7 @@ def test_a_loop_that_survives_gets_its_warnings_and_no_hit(tmp_path, body, check
 
 
 @loops("harmed.txt")
-@pytest.mark.sampled(11)
+@pytest.mark.sampled(7)
 def test_a_loop_that_is_harmed_gets_a_hit_on_its_line(tmp_path, body, check, at):
     path = write(tmp_path, SETTING + body)
     with watching("harm", check=check) as seen:

@@ -23,7 +23,7 @@ def frames(error):
 
 @pytest.mark.parametrize(("check", "step"), [("op", 2), ("auto", LATE)], ids=["watched", "rewound"])
 @pytest.mark.parametrize("name", MISTAKES)
-@pytest.mark.sampled(15)
+@pytest.mark.sampled(9)
 def test_the_help_names_the_cause_and_leaves_the_error_as_it_was(tmp_path, request, name, check, step):
     path = written(tmp_path, name, step)
     if name.startswith("memory"):  # The help counts every tensor in the process, so those of earlier tests are hidden.

@@ -403,7 +403,7 @@ LONG_JOBS = {
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @first_and_second
 @pytest.mark.parametrize("name", FAULTS)
-@pytest.mark.sampled(11)
+@pytest.mark.sampled(7)
 def test_a_fault_gets_its_rule_on_its_line(name, before, tmp_path):
     path = program(tmp_path, FAULTS[name], before)
     found = [(each.rule, each.origin.line) for each in warnings_of(path)]

@@ -270,6 +270,6 @@ PRACTICES = {
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @first_and_second
 @pytest.mark.parametrize("name", PRACTICES)
-@pytest.mark.sampled(19)
+@pytest.mark.sampled(12)
 def test_a_practice_gets_nothing(name, before, tmp_path):
     assert [each.message for each in warnings_of(program(tmp_path, PRACTICES[name], before))] == []

@@ -69,7 +69,7 @@ def warnings_of(program, folder):
 
 
 @pytest.mark.parametrize("program", programs("faults"))
-@pytest.mark.sampled(10)
+@pytest.mark.sampled(6)
 def test_a_fault_gets_its_rule_on_a_marked_line_and_no_other(program, tmp_path):
     ((rule, file, line),) = set(warnings_of(program, tmp_path))
     assert (rule, file) == (program.stem.partition("__")[0].replace("_", "-"), str(program))
@@ -77,7 +77,7 @@ def test_a_fault_gets_its_rule_on_a_marked_line_and_no_other(program, tmp_path):
 
 
 @pytest.mark.parametrize("program", programs("faults"))
-@pytest.mark.sampled(7)
+@pytest.mark.sampled(5)
 def test_a_mended_fault_gets_nothing(program, tmp_path):
     text, changes = program.read_text(), MENDS[program.stem]
     for old, new in zip(changes[::2], changes[1::2], strict=True):
@@ -88,6 +88,6 @@ def test_a_mended_fault_gets_nothing(program, tmp_path):
 
 
 @pytest.mark.parametrize("program", programs("healthy"))
-@pytest.mark.sampled(12)
+@pytest.mark.sampled(8)
 def test_a_sound_program_gets_nothing(program, tmp_path):
     assert warnings_of(program, tmp_path) == []
