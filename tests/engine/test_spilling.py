@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.programs import execute, marked, watching, write
+from torch_dap.engine.rewind import rerun
 from torch_dap.engine.rewind.state import spilling
 
 PROGRAM = """
@@ -36,10 +37,13 @@ def test_the_line_is_found(tmp_path, monkeypatch, case):
     more = "torch.func.grad(torch.sum)(x)" if case == "torch.func" else ""
     path, loads, load = write(tmp_path, PROGRAM.format(more=more)), [], spilling._Spilled.load
     monkeypatch.setattr(spilling._Spilled, "load", lambda self: loads.append(1) or load(self))
+    releases = []
+    monkeypatch.setattr(rerun, "release_free_memory", lambda: releases.append(spilling.release_free_memory()))
     if case == "a full disk":
         monkeypatch.setattr(spilling.tempfile, "TemporaryFile", full_disk)
     with watching("harm", check="auto") as seen:
         weights = execute(path)["net"].wide.weight
+    assert releases
     (warning,) = seen.warnings
     assert ([warning.origin.line], warning.step, bool(loads)) == (marked(path, "BLAMED"), 31, case == "plain")
     assert (seen.hits, seen.notices) == ([], []) and weights.equal(execute(path)["net"].wide.weight)

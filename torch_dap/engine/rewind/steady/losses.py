@@ -39,13 +39,9 @@ class SteadyLoss(Steady):
     def run(self, args: tuple[Any, ...]) -> Tensor | None:
         """Called by the function's wrapper. After None, that runs it under the mode, and then calls `learn`."""
         state = self._state()
-        if not (
-            state
-            and state.calls
-            and state.until_detailed > 0
-            and is_grad_enabled()
-            and _PLAIN.issuperset(map(type, args))
-        ):
+        if not (state and state.calls and state.until_detailed > 0 and is_grad_enabled()):
+            return None
+        if not _PLAIN.issuperset(map(type, args)):
             return None
         # A checkpoint counts what is saved, so nothing inside one may run twice.
         if in_transform() or saved_tensors_hooks(True):
