@@ -100,9 +100,9 @@ class Callee:
     def learn_before(self, snapshot: Snapshot, arguments: list[Tensor]) -> None:
         tensors = (*(tensor for tensor, _, _ in snapshot.tensors), *arguments)
         self.devices |= {each.device for each in tensors if not (each.is_cpu or each.is_meta)}
-        self.parameters |= {reference_to(each): None for each, _, _ in snapshot.tensors if _can_get_gradients(each)}
-        size = sum(_size_of(each) for each, _, _ in snapshot.tensors if _can_get_gradients(each))
-        self.bytes_of_parameters = max(self.bytes_of_parameters, size)
+        parameters = [each for each, _, _ in snapshot.tensors if _can_get_gradients(each)]
+        self.parameters |= dict.fromkeys(map(reference_to, parameters))
+        self.bytes_of_parameters = max(self.bytes_of_parameters, sum(map(_size_of, parameters)))
         self.lessons += 1
         self.is_data_parallel |= any(isinstance(each.thing, DistributedDataParallel) for each in snapshot.entries)
         self.obstacle = self.obstacle or _obstacle_in(snapshot)

@@ -81,10 +81,9 @@ class KeptCall:
             callee.learn_before(self._whole, self.inputs)
             callee.learn_before(self._given, [])
         self.environment = Environment(callee.devices, learns or callee.uses_other_generators)
-        for path in callee.changes:
-            thing = follow(self.target, path)
-            if (contents := contents_of(thing)) is not None:
-                self.before = [*self.before, (thing, contents)]
+        if callee.changes:
+            things = (follow(self.target, path) for path in callee.changes)
+            self.before = [(thing, contents) for thing in things if (contents := contents_of(thing)) is not None]
         for path in callee.overwrites:
             self.preserve(follow(self.target, path))
         if callee.overwrites_arguments:

@@ -32,7 +32,6 @@ class Updates:
         self._total, self._turns_left = 0.0, 0
         #: The shapes of the gradients when they were last grouped, what takes each group, and which are in none.
         self._shapes: list[Size] = []
-        self._count = 0
         self._groups: list[Callable[[list[Tensor]], Any]] = []
         self._are_alone: list[bool] = []
         #: False once some optimizer has made it necessary to know each gradient's own norm.
@@ -61,7 +60,7 @@ class Updates:
     def _joint_norm(self, gradients: list[Tensor]) -> list[float] | None:
         """If many are small, and they are much as they were, there is only one norm for all together."""
         self._turns_left -= 1
-        if self._turns_left < 0 or len(gradients) != self._count or not self.may_join:
+        if self._turns_left < 0 or len(gradients) != len(self._shapes) or not self.may_join:
             self._turns_left = _SELDOM - 1
             self._group(gradients)
             return None
@@ -70,7 +69,7 @@ class Updates:
         try:
             parts = [cat(group(gradients)) for group in self._groups]
         except RuntimeError:  # They are other gradients than those that were grouped.
-            self._count = 0
+            self._shapes = []
             return None
         norm = hypot(*map(item_of, norms_of([*parts, *compress(gradients, self._are_alone)])))
         return [norm] if norm <= 2 * self._total else None
@@ -78,7 +77,7 @@ class Updates:
     def _group(self, gradients: list[Tensor]) -> None:
         """Small ones whose rows are alike can be joined as they are, with no view made of each."""
         shapes = list(map(_SHAPE, gradients))
-        if shapes == self._shapes and self._count:
+        if shapes == self._shapes:
             return
         alike: dict[object, list[int]] = {}
         for position, shape in enumerate(shapes):
@@ -88,7 +87,7 @@ class Updates:
         joined = set(chain.from_iterable(groups))
         self._groups = [itemgetter(*positions) for positions in groups] if len(joined) >= _MANY else []
         self._are_alone = [position not in joined for position in range(len(shapes))]
-        self._shapes, self._count = shapes, len(shapes)
+        self._shapes = shapes
 
     def note_norms(self, norms: list[float]) -> None:
         """A gradient that has newly vanished makes `0/0` in an update that is divided by its norm."""
