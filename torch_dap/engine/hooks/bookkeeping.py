@@ -1,12 +1,21 @@
 """Torch's bookkeeping round each backward and update computes nothing, so it is kept from the mode."""
 
+from functools import partial
+from types import NoneType
 from typing import Any
 
-import torch
+from torch import ScriptObject
 from torch.compiler import is_dynamo_compiling
 
 from ...tensors import torch_internals as internals
-from ...tensors.torch_internals import mode_at, mode_count, pop_mode, push_plain_mode
+from ...tensors.torch_internals import (
+    has_function_mode,
+    mode_at,
+    mode_count,
+    pop_mode,
+    push_plain_mode,
+    tracing_state,
+)
 from ..base.stacks import leave_out_this_frame
 from ..context import Context
 from .dispatch import Mode
@@ -14,9 +23,24 @@ from .patches import Function, Patches
 
 
 def hide_profiler_ranges(patches: Patches) -> None:
-    """The mode neither counts nor tests these, so it is always spared them."""
-    for name in ("__enter__", "__exit__"):
-        patches.wrap(torch.autograd.profiler.record_function, name, _without_the_mode, hides_callees=False)
+    """The mode neither counts nor tests these. So unless something else would see them, they are no operators."""
+
+    def around(direct: Function, plain: tuple[type, ...], original: Function) -> Function:
+        def mark(*args: Any, **kwargs: Any) -> Any:
+            try:
+                if kwargs or mode_count() != 1 or type(mode_at(0)) is not Mode or tuple(map(type, args)) != plain:
+                    return original(*args, **kwargs)
+                return original(*args) if has_function_mode() or tracing_state() else direct(args[0])
+            except BaseException as error:
+                leave_out_this_frame(error)
+                raise
+
+        return mark
+
+    if internals.supports(internals.PROFILER):
+        patches.wrap(*internals.RANGE_BEGINS, partial(around, internals.begin_range, (str, NoneType)))
+        patches.wrap(*internals.RANGE_ENDS, partial(around, internals.end_range, (ScriptObject,)))
+        patches.on_undo(internals.script_as_operator(getattr(*internals.RANGE_BEGINS), internals.RANGE_OPERATOR))
 
 
 def hide_first_gradient(context: Context, patches: Patches) -> None:
@@ -38,20 +62,3 @@ def hide_first_gradient(context: Context, patches: Patches) -> None:
         return make_gradients
 
     patches.wrap(*internals.MAKE_GRADS, around, hides_callees=False)
-
-
-def _without_the_mode(original: Function) -> Function:
-    def unwatched(*args: Any) -> Any:
-        try:
-            if is_dynamo_compiling() or mode_count() != 1 or type(mode_at(0)) is not Mode:
-                return original(*args)
-            mode = pop_mode(None)
-            try:
-                return original(*args)
-            finally:
-                push_plain_mode(mode)
-        except BaseException as error:
-            leave_out_this_frame(error)
-            raise
-
-    return unwatched

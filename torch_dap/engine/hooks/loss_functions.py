@@ -17,7 +17,7 @@ def watch_losses(context: Context, watcher: Watcher, patches: Patches) -> None:
     owner, names = internals.LOSS_FUNCTIONS
     for name in names:
         patches.wrap(owner, name, partial(_around, context, watcher), hides_callees=False)
-        patches.on_undo(internals.script_as_operator(getattr(owner, name), name))
+        patches.on_undo(internals.script_as_operator(getattr(owner, name), f"aten::{name}"))
 
 
 def _around(context: Context, watcher: Watcher, original: Function) -> Function:

@@ -20,7 +20,7 @@ NEXT_BATCH: tuple[type, str] = (private("utils.data.dataloader._BaseDataLoaderIt
 def script_as_operator(wrapper: object, name: str) -> Callable[[], object]:
     """TorchScript knows torch's functions by `id`, and would try to compile a wrapper. Returns the undoing."""
     table = torch.jit._builtins._get_builtin_table()
-    table[id(wrapper)] = f"aten::{name}"
+    table[id(wrapper)] = name
     return lambda: table.pop(id(wrapper), None)
 
 
