@@ -101,6 +101,7 @@ def test_run_listen_waits_at_a_hit_and_lands_on_the_live_line():
             assert (stop.reason, stop.is_at("backward"), stop.console("step")) == ("exception", True, "2")
             assert stop.hit["origin"]["line"] == line_of(VAE, "origin")
             assert "Operation" in stop.scopes()
+            assert stop.console("torch.is_tensor(__operation__.origin.inputs[0])") == "True"
             assert stop.step("next").reason == "step"
 
 

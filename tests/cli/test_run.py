@@ -222,3 +222,14 @@ def test_steps_that_never_came_are_reported_at_the_end(tmp_path):
     result = run(tmp_path, "--steps", "100:", "--break-on", "address == '9:1'", "--break-on", "nan and step > 1", path)
     assert "ended in step 3, before the scope's steps '100:'" in result.stderr
     assert ("9:1" in result.stderr, "step > 1" in result.stderr) == (True, False)
+
+
+@pytest.mark.parametrize(("options", "copies"), [((), 0), (("--record-failure", "failure"), 2)])
+def test_operands_are_copied_only_where_someone_can_look_at_them(tmp_path, options, copies):
+    body = """
+        import gc
+        torch.full((7, 11), -1.0).sqrt()
+        print(sum(type(each) is torch.Tensor and each.shape == (7, 11) for each in gc.get_objects()))
+    """
+    with_us = run(tmp_path, "--check", "op", *options, write(tmp_path, body))
+    assert with_us.stdout == f"{copies}\n", with_us.stderr

@@ -356,3 +356,31 @@ def test_spoiled_running_statistics_are_found_although_the_loss_is_finite(device
         train(Normalised())
     """
     assert_each_is_blamed(*run_late(device, tmp_path, body))
+
+
+@on_devices()
+@pytest.mark.parametrize("tries", [1, 2], ids=["spilling helps", "it does not"])
+def test_a_rerun_that_runs_out_of_memory_is_tried_again_with_spilling(device, tries, tmp_path):
+    body = f"""
+        import os
+
+        class Wide(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.up, self.down = nn.Linear(4, 1 << 17), nn.Linear(1 << 17, 4)
+
+            def forward(self, x):
+                with open("calls", "a") as calls:  # A rewind would put a variable back.
+                    calls.write("" if x.any() else "x")
+                if 1 < os.path.getsize("calls") <= 1 + {tries}:
+                    raise torch.OutOfMemoryError("no room")
+                return self.down(self.up(x.sqrt()))  # ORIGIN
+
+        train(Wide(), bad=(7,), steps=8)
+    """
+    program, result = run_late(device, tmp_path, body)
+    assert (tmp_path / "calls").read_text() == "xxx"
+    if tries == 1:
+        assert_each_is_blamed(program, result)
+    else:
+        assert "could not be run again, because it ran out of memory" in result.stderr

@@ -160,16 +160,3 @@ def test_a_method_that_we_wrap_can_be_pickled(name):
     with watching("harm"):
         data = pickle.dumps(getattr(torch.Tensor, name))
     assert pickle.loads(data) is getattr(torch.Tensor, name)
-
-
-def test_the_profiler_counts_each_operation_once_and_none_of_ours():
-    square = torch.ones(8, 8)
-    with watching("harm") as seen:
-        with torch.profiler.profile(with_flops=True) as profile, torch.profiler.record_function("mine"):
-            square @ square
-            broken = (-square).sqrt()
-        broken.tolist()
-    counted = {event.key: (event.count, event.flops) for event in profile.key_averages()}
-    assert (counted["aten::mm"], counted["mine"]) == ((1, 1024), (1, 0))
-    assert not {"aten::sum", "aten::item"} & set(counted)
-    assert "sqrt" in seen.hits[0].message

@@ -105,6 +105,8 @@ class Session:
         self._markers = Markers(self._children.folder)
         self._engine = get_engine()
         self._triggers = settings.triggers(self._on_hit)
+        if settings.listen is None and settings.record is None and settings.record_failure is None:
+            self._triggers = [replace(each, shows_values=False) for each in self._triggers]
         self._stopper = Stopper(self._children, (settings.record or {}).get("folder"), self._close)
         self._witness = Witness(self._on_first_sight)
         self._has_hit = False

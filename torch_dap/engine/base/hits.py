@@ -208,6 +208,8 @@ class Trigger:
     guards_weights: bool = False
     #: Its events are the warnings, which so become hits. It has no condition.
     on_warnings: bool = False
+    #: Someone may look at the values of an origin's operands, so copies are kept.
+    shows_values: bool = True
 
     serial: int = field(default_factory=lambda: next(serials), init=False)
     #: The origin lines that `harm`, `new_nan` and `new_inf` have spoken for.

@@ -212,9 +212,9 @@ class ForwardSites:
 
     def _grow(self) -> None:
         """Repeating the ring puts each entry where it now belongs. Other threads may read it meanwhile."""
-        self._numbers, self._times = self._numbers * 4, self._times * 4
-        self._sites, self._ops = self._sites * 4, self._ops * 4
-        self._size *= 4
+        self._numbers, self._times = self._numbers * 2, self._times * 2
+        self._sites, self._ops = self._sites * 2, self._ops * 2
+        self._size *= 2
         self._longest_step = self._size // _REMEMBERED_STEPS if self._size < _MOST_NODES else math.inf
 
 

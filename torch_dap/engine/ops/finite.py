@@ -21,7 +21,7 @@ INF = POSITIVE_INF | NEGATIVE_INF
 SUMMABLE = frozenset({torch.float32, torch.float64, torch.bfloat16})
 
 
-_LEAST_PIECE, _MOST_PIECES = 1 << 17, 16
+_LEAST_PIECE, _MOST_PIECES = 1 << 15, 32
 _SUMMABLE_KINDS = frozenset((dtype, torch.strided, False, False) for dtype in SUMMABLE)
 _kind_of = attrgetter("dtype", "layout", "is_meta", "is_nested")
 _is_on_host, _size_of = attrgetter("is_cpu"), attrgetter("nbytes")

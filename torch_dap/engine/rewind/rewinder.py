@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...tensors.devices import has_run_out
 from ..context import Context
 from ..ops.finite import KINDS, NAN, kinds_of, kinds_of_each
 from ..ops.thread_state import ThreadState
@@ -31,6 +32,7 @@ Gradients = list[tuple[Tensor, Tensor]]
 _SECONDS_OF_OTHER_DRAWS = 10
 _MOST_OTHER_DRAWS = 500
 _OTHER_DRAWS = "Compiled code draws other random numbers than eager code, so this line was found by trying other draws."
+_NO_ROOM = "it ran out of memory"
 _NOT_WHEN_EAGER = (
     "and did not when it ran again eagerly on the same inputs. That points to the compiler, a kernel or the hardware. "
     "With TORCH_COMPILE_DISABLE=1 you can tell whether it is the compiler"
@@ -194,7 +196,7 @@ class Rewinder:
         for spills in ways:
             _, obstacle = self._attempt(state, call, then, None, True, on_other_draws, spills=spills)
             # `torch.func` refuses the hooks that spilling needs.
-            if not (obstacle and (spills or "out of memory" in obstacle)):
+            if not (obstacle and (spills or obstacle is _NO_ROOM)):
                 break
         return obstacle
 
@@ -238,6 +240,8 @@ class Rewinder:
         except (NeedsGraph, Exception) as error:
             if getattr(error, "reaches_program", False):
                 raise
+            if has_run_out(error):
+                return False, _NO_ROOM
             if not keeps_graph:  # `torch.func` refuses hooks on saved tensors, too.
                 return self._attempt(state, call, then, seed, True, on_other_draws, prepare)
             return False, f"it raised {type(error).__name__}: {str(error).partition(chr(10))[0]}"

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ...base.hits import Operand
+from ...base.session import Session
 from ...ops.facts import operand_of
 from ...ops.finite import dense
 from ...ops.operation import Operation, Output
@@ -31,7 +32,8 @@ def birth_at(operation: Operation, source: Source, cause: str) -> Birth:
 class Births:
     """Those that are explained, and keep their operands."""
 
-    def __init__(self) -> None:
+    def __init__(self, session: Session) -> None:
+        self._session = session
         self._kept: deque[tuple[Birth, int]] = deque()
         self._bytes = 0
 
@@ -79,7 +81,8 @@ class Births:
 
     def _keep(self, birth: Birth, inputs: tuple[Operand, ...], outputs: tuple[Operand, ...]) -> None:
         """Gives the birth its operands. Those too large, and those of the oldest births, keep only their summaries."""
-        birth.inputs, birth.outputs = tuple(map(_copied, inputs)), tuple(map(_copied, outputs))
+        keep = _copied if any(trigger.shows_values for trigger in self._session.triggers) else _summary_of
+        birth.inputs, birth.outputs = tuple(map(keep, inputs)), tuple(map(keep, outputs))
         size = sum(each.value.nbytes for each in birth.inputs + birth.outputs if isinstance(each.value, Tensor))
         self._kept.append((birth, size))
         self._bytes += size
@@ -93,14 +96,16 @@ class Births:
         birth, size = kept
         self._kept = deque(each for each in self._kept if each is not kept)
         self._bytes -= size
-        birth.inputs, birth.outputs = (
-            tuple(replace(each, value=None) for each in operands) for operands in (birth.inputs, birth.outputs)
-        )
+        birth.inputs, birth.outputs = tuple(map(_summary_of, birth.inputs)), tuple(map(_summary_of, birth.outputs))
+
+
+def _summary_of(operand: Operand) -> Operand:
+    return replace(operand, value=None)
 
 
 def _copied(operand: Operand) -> Operand:
     if not isinstance(operand.value, Tensor):
-        return operand if isinstance(operand.value, int | float | str) else replace(operand, value=None)
+        return operand if isinstance(operand.value, int | float | str) else _summary_of(operand)
     values = dense(operand.value) if operand.value.numel() <= MAX_BYTES_EACH else None
     fits = values is not None and values.nbytes <= MAX_BYTES_EACH
     return replace(operand, value=values.to("cpu", copy=True) if values is not None and fits else None)

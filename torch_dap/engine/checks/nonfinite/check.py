@@ -42,7 +42,7 @@ class NonFinite(Check):
     def __init__(self, context: Context) -> None:
         self._context = context
         self._store = store = Store(context.marks)
-        births, ranks = Births(), Ranks(context.session)
+        births, ranks = Births(context.session), Ranks(context.session)
         self._external = ExternalValues(store, births, ranks)
         self._propagation = Propagation(store, births, self._external)
         self._finder = HarmFinder(context, store)
