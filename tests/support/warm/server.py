@@ -33,11 +33,12 @@ class Preloaded:
     """Keeps the modules out of `sys.modules` until they are imported, so that import hooks fire as in a cold start."""
 
     def __init__(self):
-        self._groups = []
+        self._groups, path = [], list(sys.path)
         for root in PRELOADED:
             before = set(sys.modules)
             importlib.import_module(root)
             self._groups.append((root, [name for name in sys.modules if name not in before and HIDDEN.match(name)]))
+        sys.path[:] = path  # An older torch adds a temporary folder.
         self._modules = {name: sys.modules[name] for _, names in self._groups for name in names}
         self.torch, self.random = sys.modules["torch"], sys.modules["numpy.random"]
 

@@ -77,15 +77,23 @@ def around_pauses(handle: Callable[[Pause], None]) -> None:
     wrap("pydevd:PyDB", "do_wait_suspend", do_wait_suspend)
 
 
-def _current_thread() -> threading.Thread:
-    """While Python makes the object for a foreign thread, pydevd's monitoring would make a second and stop on that.
+def _unmonitored(function: Callable[[], object]) -> None:
+    """While pydevd's monitoring or Python makes the object for a foreign thread, the monitoring would make a second.
 
-    So it is made inside a profile function, where nothing is monitored.
+    One would then be lost, and requests to it never answered. Inside a profile function nothing is monitored.
     """
-    if all(thread.ident != threading.get_ident() for thread in threading.enumerate()):
-        before = sys.getprofile()
-        sys.setprofile(lambda *_: threading.current_thread())
+    before = sys.getprofile()
+    sys.setprofile(lambda *_: function())
+    try:
+        sys.setprofile(before)  # Calls it.
+    except BaseException:
         sys.setprofile(before)
+        raise
+
+
+def _current_thread() -> threading.Thread:
+    if all(thread.ident != threading.get_ident() for thread in threading.enumerate()):
+        _unmonitored(threading.current_thread)
     return threading.current_thread()
 
 
@@ -94,7 +102,7 @@ def introduce_thread() -> None:
     debugger, thread = current_debugger(), _current_thread()
     if debugger is not None:
         debugger.notify_thread_created(get(f"{CONSTANTS}:get_current_thread_id")(thread), thread)
-        debugger.enable_tracing()
+        _unmonitored(debugger.enable_tracing)
 
 
 def suspend(frame: Any, announce: Callable[[], None]) -> None:

@@ -20,7 +20,7 @@ vars(_module).update(
     device_count=lambda: 2,
     current_device=lambda: 0,
     device=lambda _: contextlib.nullcontext(),
-    synchronize=lambda device=None: torch.accelerator.synchronize(),
+    synchronize=lambda device=None: torch.accelerator.current_stream().synchronize(),
     is_current_stream_capturing=lambda: bool(_variable("capturing").value),
     _is_in_bad_fork=lambda: False,
     manual_seed_all=lambda seed: None,
