@@ -76,3 +76,13 @@ def test_a_range_with_a_bad_name_raises_as_it_does_without_us():
     plain = failure()
     with watching("harm"):
         assert failure() == plain
+
+
+def test_the_operators_stay_in_the_sets_that_hold_them():
+    """Otherwise fx would take the end of a range for dead code."""
+    begin, end = torch.ops.profiler._record_function_enter_new, torch.ops.profiler._record_function_exit._RecordFunction
+    made_before = {begin, end}
+    with watching("harm"):
+        made_inside = {begin, end}
+        assert begin in made_before and end in made_before
+    assert begin in made_inside and end in made_inside

@@ -292,3 +292,29 @@ def test_no_tensor_or_graph_is_kept_alive(tmp_path):
             gc.enable()
         """
     assert hits_of(write(tmp_path, body), "harm", "absmax < 0", "grad_norm < 0") == []
+
+
+class Scaled(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = torch.nn.ReLU()
+        self.register_buffer("scale", torch.ones(2))
+
+    def forward(self, x):
+        return self.inner(x) * self.scale
+
+
+BUILT_INSIDE = {
+    "a container": lambda x: torch.nn.Sequential(torch.nn.ReLU(), torch.nn.Tanh())(x),
+    "a loss": lambda x: torch.nn.MSELoss()(x, x + 1),
+    "eval": lambda x: torch.nn.Dropout().eval()(x),
+    "train, with a buffer": lambda x: Scaled().train()(x),
+}
+
+
+@pytest.mark.parametrize("case", BUILT_INSIDE)
+def test_a_compiled_function_can_build_and_call_a_module(case):
+    function, x = BUILT_INSIDE[case], torch.ones(2)
+    torch.compiler.reset()  # Dynamo is then imported before we wrap anything, and so traces our wrappers.
+    with watching("harm", check="auto"):
+        assert torch.compile(function, fullgraph=True, backend="eager")(x).equal(function(x))

@@ -1,6 +1,5 @@
 """Torch's bookkeeping round each backward and update computes nothing, so it is kept from the mode."""
 
-from functools import partial
 from types import NoneType
 from typing import Any
 
@@ -22,25 +21,38 @@ from .dispatch import Mode
 from .patches import Function, Patches
 
 
+class _MarksRange:
+    """Stands for the function behind an operator of the profiler, and goes round it unless another would see it."""
+
+    def __init__(self, original: Function, direct: Function, plain: tuple[type, ...]) -> None:
+        self.__wrapped__, self._direct, self._plain = original, direct, plain
+
+    def __hash__(self) -> int:
+        """An operator hashes as its function, and torch keeps these in sets."""
+        return hash(self.__wrapped__)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            if kwargs or mode_count() != 1 or type(mode_at(0)) is not Mode or tuple(map(type, args)) != self._plain:
+                return self.__wrapped__(*args, **kwargs)
+            return self.__wrapped__(*args) if has_function_mode() or tracing_state() else self._direct(args[0])
+        except BaseException as error:
+            leave_out_this_frame(error)
+            raise
+
+
 def hide_profiler_ranges(patches: Patches) -> None:
-    """The mode neither counts nor tests these. So unless something else would see them, they are no operators."""
-
-    def around(direct: Function, plain: tuple[type, ...], original: Function) -> Function:
-        def mark(*args: Any, **kwargs: Any) -> Any:
-            try:
-                if kwargs or mode_count() != 1 or type(mode_at(0)) is not Mode or tuple(map(type, args)) != plain:
-                    return original(*args, **kwargs)
-                return original(*args) if has_function_mode() or tracing_state() else direct(args[0])
-            except BaseException as error:
-                leave_out_this_frame(error)
-                raise
-
-        return mark
-
+    """The mode neither counts nor tests these."""
     if internals.supports(internals.PROFILER):
-        patches.wrap(*internals.RANGE_BEGINS, partial(around, internals.begin_range, (str, NoneType)))
-        patches.wrap(*internals.RANGE_ENDS, partial(around, internals.end_range, (ScriptObject,)))
-        patches.on_undo(internals.script_as_operator(getattr(*internals.RANGE_BEGINS), internals.RANGE_OPERATOR))
+        internals.hide_from_compiler(_MarksRange.__call__)
+        begins = _MarksRange(getattr(*internals.RANGE_BEGINS), internals.begin_range, (str, NoneType))
+        ends = _MarksRange(getattr(*internals.RANGE_ENDS), internals.end_range, (ScriptObject,))
+        patches.replace(*internals.RANGE_BEGINS, begins)
+        patches.replace(*internals.RANGE_ENDS, ends)
+        patches.on_undo(internals.script_as_operator(begins, internals.RANGE_OPERATOR))
 
 
 def hide_first_gradient(context: Context, patches: Patches) -> None:

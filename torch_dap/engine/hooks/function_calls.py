@@ -10,7 +10,7 @@ from ..base.stacks import without_our_frames
 from ..check import FunctionCall, FunctionName
 from ..context import Context
 from ..plan import Plan
-from .patches import Function, Patches
+from .patches import Function, Patches, boxed
 
 
 class FunctionCallHooks:
@@ -29,15 +29,15 @@ class FunctionCallHooks:
             self._wrapped.add(function)
             self._patches.wrap(*function, partial(self._around, function), hides_callees=False)
 
-    def _around(self, function: FunctionName, original: Function) -> Function:
-        context = self._context
-        threads_inside: set[int] = set()
+    def _around(self, name: FunctionName, original: Function) -> Function:
+        ours = boxed((self._context, name, set[int]()))
 
         def call_function(*args: Any, **kwargs: Any) -> Any:
             try:
-                if is_dynamo_compiling() or function not in context.plan.functions:
+                if is_dynamo_compiling():
                     return original(*args, **kwargs)
-                if get_ident() in threads_inside or not context.is_running():
+                context, function, threads_inside = ours()
+                if function not in context.plan.functions or get_ident() in threads_inside or not context.is_running():
                     return original(*args, **kwargs)
                 call = FunctionCall(function, list(args), kwargs)
                 threads_inside.add(get_ident())

@@ -15,7 +15,7 @@ from ..ops.training import ModuleCall
 from ..rewind.calls import KeptCall, kind_of_call
 from ..rewind.steady.calls import PlainCall, SteadyCalls
 from ..rewind.watcher import Watcher
-from .patches import Function, Patches
+from .patches import Function, Patches, boxed
 
 _MOST_KINDS = 256
 
@@ -37,7 +37,7 @@ class ModuleCallHooks:
 
     def _around_module(self, original: Function) -> Function:
         context, watcher, thread = self._context, self._watcher, self._context.threads.inside
-        steady = SteadyCalls(context, watcher, original)
+        ours = boxed((thread, SteadyCalls(context, watcher, original)))
 
         def call_outermost(module: Any, args: Any, kwargs: Any) -> Any:
             """Returns what the module's frame needs to go on."""
@@ -69,7 +69,8 @@ class ModuleCallHooks:
         def call_module(module: Any, /, *args: Any, **kwargs: Any) -> Any:
             if is_dynamo_compiling():
                 return original(module, *args, **kwargs)
-            if thread.is_inside:
+            caller, steady = ours()
+            if caller.is_inside:
                 outermost = None
             elif (outermost := steady.begin(module, args, kwargs)) is None:
                 outermost = call_outermost(module, args, kwargs)

@@ -3,12 +3,18 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from ...tensors.torch_internals import hide_from_compiler
 
 Function = Callable[..., Any]
+_Value = TypeVar("_Value")
 _INHERITED = object()
+
+
+def boxed(value: _Value) -> Callable[[], _Value]:
+    """Where compiled code builds a module, Dynamo accepts only functions in the closures of its methods."""
+    return lambda: value
 
 
 class Patches:
@@ -21,12 +27,15 @@ class Patches:
     def wrap(
         self, owner: Any, name: str, make_wrapper: Callable[[Function], Function], hides_callees: bool = True
     ) -> None:
-        own = vars(owner).get(name, _INHERITED)
         original = getattr(owner, name)
         wrapper = functools.wraps(original)(make_wrapper(original))
         if inspect.ismethoddescriptor(original):  # Pickle finds a function by these, and one written in C has neither.
             wrapper.__module__, wrapper.__qualname__ = owner.__module__, f"{owner.__qualname__}.{name}"
         hide_from_compiler(wrapper, hides_callees)
+        self.replace(owner, name, wrapper)
+
+    def replace(self, owner: Any, name: str, wrapper: Function) -> None:
+        own = vars(owner).get(name, _INHERITED)
         setattr(owner, name, wrapper)
 
         def undo() -> None:
