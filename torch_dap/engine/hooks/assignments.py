@@ -1,4 +1,4 @@
-"""The events around assignments that replace a tensor or its data, and dispatch no operation."""
+"""Assignments that replace a tensor or its data, or add to a module, and dispatch no operation."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,17 +7,26 @@ from typing import Any
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
+from torch.nn.modules.module import (
+    register_module_module_registration_hook,
+    register_module_parameter_registration_hook,
+)
 
+from ...tensors.torch_internals import hide_from_compiler
 from ..base.stacks import leave_out_this_frame
 from ..context import Context
-from .patches import Function, Patches
+from ..rewind.callees import Callees
+from .patches import Function, Patches, boxed
 
 
 def watch_assignments(context: Context, patches: Patches) -> None:
+    ours = boxed(context)
+
     def around(matters: Callable[..., bool], original: Function) -> Function:
         def assign(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
             if is_dynamo_compiling():
                 return original(owner, *args, **kwargs)
+            context = ours()
             try:
                 if not matters(*args) or not context.is_running():
                     return original(owner, *args, **kwargs)
@@ -37,3 +46,17 @@ def watch_assignments(context: Context, patches: Patches) -> None:
     patches.wrap(Module, "__setattr__", partial(around, lambda name, value: isinstance(value, Tensor | Module)))
     for method in ("register_buffer", "register_parameter"):
         patches.wrap(Module, method, partial(around, lambda *args: True))
+
+
+def watch_new_parameters(context: Context, callees: Callees, patches: Patches) -> None:
+    """Only the gradients of known parameters are tested. One that a call makes anew each time is not worth knowing."""
+
+    def note(owner: Module, _: str, new: Any) -> None:
+        if not is_dynamo_compiling() and new is not None and not context.threads.inside.is_inside:
+            with context.faults:
+                if isinstance(new, Tensor) or any(True for _ in Module.named_parameters(new)):
+                    callees.note_new_parameters(owner)
+
+    hide_from_compiler(note)
+    patches.on_undo(register_module_parameter_registration_hook(note).remove)
+    patches.on_undo(register_module_module_registration_hook(note).remove)

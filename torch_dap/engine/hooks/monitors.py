@@ -12,7 +12,7 @@ from ..base.import_hooks import when_imported
 from ..context import Context
 from ..plan import Plan
 from ..rewind.watcher import Watcher
-from .assignments import watch_assignments
+from .assignments import watch_assignments, watch_new_parameters
 from .backward import BackwardHooks
 from .bookkeeping import hide_first_gradient, hide_profiler_ranges
 from .devices.asserts import AssertHooks
@@ -123,6 +123,7 @@ class CallMonitor(Monitor):
         watch_numbers(self._context, self._watcher, patches)
         watch_losses(self._context, self._watcher, patches)
         hide_first_gradient(self._context, patches)
+        watch_new_parameters(self._context, self._watcher.callees, patches)
         patches.on_undo(self._asserts.remove)
         ModuleCallHooks(self._context, self._watcher).install_for_compiler(patches)
         # A function that was compiled before the engine began has no wrapper to take the mode off.

@@ -30,6 +30,11 @@ class RecentSteps:
         self.backwards: deque[tuple[Site, int, int]] = deque(maxlen=_BACKWARDS)
         self.updates: deque[tuple[Site, weakref.ref[Optimizer], int]] = deque(maxlen=_STEPS)
 
+    @property
+    def first_live_node(self) -> int:
+        """Those that are numbered lower were made before the last backward that freed its graph."""
+        return self.backwards[-1][2] if self.backwards else 0
+
     def clear(self) -> None:
         self.updates.clear()
         self._steps.clear()

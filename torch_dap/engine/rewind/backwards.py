@@ -72,7 +72,8 @@ class BackwardWatcher:
         with context.shield():
             if backward.accumulates:
                 callees = frozenset(call.callee for call in (graph.reached if graph else [inner] if inner else ()))
-                leaves, gradients = self._leaves.with_gradients(backward, callees, graph.leaves if graph else ())
+                others = graph.leaves if graph else inner.leaves if inner else ()
+                leaves, gradients = self._leaves.with_gradients(backward, callees, others)
             else:
                 leaves = [each for each, result in zip(wanted, results, strict=True) if result is not None]
                 gradients = [result for result in results if result is not None]

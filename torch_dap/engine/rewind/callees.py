@@ -44,6 +44,8 @@ class Callee:
         self.overwrites_arguments = False
         #: The buffers that its calls update in place. They are tested with its outputs.
         self.buffers: dict[Path, None] = {}
+        #: Where the program leaves tensors for it that gradients flow on through, as `functional_call` does.
+        self.entrances: dict[Path, None] = {}
         self.uses_other_generators = False
         self.updates_weights = False
         self.is_data_parallel = False
@@ -51,6 +53,9 @@ class Callee:
         #: The tensors within its reach that can get gradients, and how many calls they were learnt from.
         self.parameters: dict[TensorRef, None] = {}
         self.lessons = 0
+        #: The `id` of each module within its reach, and whether one has got new parameters since.
+        self.module_ids: set[int] = set()
+        self.is_outdated = False
         self.bytes_of_parameters = 0
         #: For a set of kinds of non-finite value, a few such values with the provenance that its last ones had.
         self.samples: dict[tuple[bool, int], Tensor] = {}
@@ -71,12 +76,12 @@ class Callee:
         count = self._counts.get(way, 0)
         self._counts[way] = count + 1
         self._debt -= self._debt > 0
-        return not count & (count - 1) and (count < 2 or count.bit_length() % 2 == 1)
+        return self.is_outdated or (not count & (count - 1) and (count < 2 or count.bit_length() % 2 == 1))
 
     def count_plain_call(self) -> bool:
         """Counts a call in training, if it changes nothing but random generators and is not one to learn from."""
         count = self._counts.get((True, True), 0)
-        if not count & (count - 1) or self._debt or self.obstacle or self.devices:
+        if not count & (count - 1) or self._debt or self.obstacle or self.devices or self.is_outdated:
             return False
         if self.changes or self.overwrites or self.overwrites_arguments or self.buffers:
             return False
@@ -101,13 +106,27 @@ class Callee:
         tensors = (*(tensor for tensor, _, _ in snapshot.tensors), *arguments)
         self.devices |= {each.device for each in tensors if not (each.is_cpu or each.is_meta)}
         parameters = [each for each, _, _ in snapshot.tensors if _can_get_gradients(each)]
-        self.parameters |= dict.fromkeys(map(reference_to, parameters))
+        alive = (each for each in self.parameters if each.get() is not None)
+        self.parameters = dict.fromkeys((*alive, *map(reference_to, parameters)))
         self.bytes_of_parameters = max(self.bytes_of_parameters, sum(map(_size_of, parameters)))
         self.lessons += 1
         self.is_data_parallel |= any(isinstance(each.thing, DistributedDataParallel) for each in snapshot.entries)
         self.obstacle = self.obstacle or _obstacle_in(snapshot)
 
+    def learn_reach(self, snapshot: Snapshot, first_live_node: int) -> None:
+        self.module_ids = {id(each.thing) for each in snapshot.entries if isinstance(each.thing, Module)}
+        self.is_outdated = False
+        for tensor, path, _ in snapshot.tensors:
+            is_swapped_in = path[-2:-1] == ("_parameters",) and not isinstance(tensor, torch.nn.Parameter)
+            if is_swapped_in or has_live_graph(tensor, first_live_node):
+                self.entrances[path] = None
+
     def learn_after(self, target: Any, snapshot: Snapshot) -> None:
+        for tensor, path, _ in snapshot.tensors if self.entrances else ():
+            if path in self.entrances and follow(target, path) is not tensor:
+                del self.entrances[path]  # The call before left it there, and this one may never have read it.
+        for path in self.entrances:  # The program may have put others there by the time of a rerun.
+            self.changes |= {path[:length]: None for length in range(len(path))}
         for entry in snapshot.changed():
             if not internals.is_compiler_state(entry.thing):
                 self.changes[entry.path] = None
@@ -137,6 +156,15 @@ class Callees:
         if key not in known:
             known[key] = Callee(target, weakref.ref(target, lambda _: known.pop(key, None)))
         return known[key]
+
+    def note_new_parameters(self, owner: Module) -> None:
+        for callee in list(self._known.values()):
+            callee.is_outdated |= id(owner) in callee.module_ids
+
+
+def has_live_graph(tensor: Tensor, first_live_node: int) -> bool:
+    """One from before the last backward is only a record, such as the last loss."""
+    return tensor.grad_fn is not None and internals.sequence_number_of(tensor.grad_fn) >= first_live_node
 
 
 def unwrapped(target: Any) -> Any:

@@ -1,7 +1,8 @@
 """A call, with all that is needed to run it again."""
 
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 from torch import Tensor
@@ -10,7 +11,7 @@ from torch.nn import Module
 from ...tensors.torch_internals import next_sequence_number, sequence_number_of, uncompiled
 from ...tensors.values import unwrapped
 from ..base.stacks import Site
-from .callees import Callee
+from .callees import Callee, has_live_graph
 from .state.environment import Environment
 from .state.objects import ATOMS, Contents, contents_of, tensors_under
 from .state.snapshot import Snapshot, follow
@@ -46,6 +47,10 @@ class KeptCall:
     first_node = end_node = 0
     #: The nodes that its gradients go on to.
     sources: Sequence[Any] = ()
+    #: The tensors that it was given, and that get gradients of their own.
+    leaves: Sequence[Tensor] = ()
+    #: By `id`, the tensors in `before` that were cut from their graph, with the edge to it.
+    cut_edges: Mapping[int, Edge] = MappingProxyType({})
     step = 0
 
     def __init__(
@@ -65,7 +70,7 @@ class KeptCall:
         #: By `id`, tensors that have been overwritten since it began, with their values from then.
         self.copies: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def begin(self, has_grad: bool) -> None:
+    def begin(self, has_grad: bool, first_live_node: int = 0) -> None:
         callee, values = self.callee, (*self.args, *self.kwargs.values())
         for value in values:
             if isinstance(value, Tensor):
@@ -80,6 +85,7 @@ class KeptCall:
             self._given = self.argument_objects or Snapshot(values, foreign_depth=0)
             callee.learn_before(self._whole, self.inputs)
             callee.learn_before(self._given, [])
+            callee.learn_reach(self._whole, first_live_node)
         self.environment = Environment(callee.devices, learns or callee.uses_other_generators)
         if callee.changes:
             things = (follow(self.target, path) for path in callee.changes)
@@ -89,7 +95,12 @@ class KeptCall:
         if callee.overwrites_arguments:
             for tensor in self.inputs:
                 self.preserve(tensor)
-        self.sources = [tensor.grad_fn for tensor in self.inputs if tensor.grad_fn is not None]
+        given = self.inputs
+        if callee.entrances:
+            held = (each for path in callee.entrances if isinstance(each := follow(self.target, path), Tensor))
+            given = given + [each for each in held if each.is_leaf or has_live_graph(each, first_live_node)]
+        self.sources = [tensor.grad_fn for tensor in given if tensor.grad_fn is not None]
+        self.leaves = [tensor for tensor in given if tensor.requires_grad and tensor.is_leaf]
         self.first_node = next_sequence_number()
 
     def learn(self) -> None:
@@ -99,7 +110,8 @@ class KeptCall:
             self.callee.learn_after(self.target, whole)
             self.callee.overwrites_arguments |= any(True for _ in self._given.written())
             self.callee.uses_other_generators |= self.environment.others_have_drawn
-            self.before = [(entry.thing, entry.contents) for entry in whole.changed()]
+            paths = {entry.path for entry in whole.changed()} | self.callee.changes.keys()
+            self.before = [(entry.thing, entry.contents) for entry in whole.entries if entry.path in paths]
             del self._given
 
     def end(self, result: Any) -> list[Tensor]:
@@ -111,7 +123,8 @@ class KeptCall:
         for _, contents in self.before:
             for key, value in contents.items():
                 if isinstance(value, Tensor) and value.grad_fn is not None and _was_replaced(value, self.before, key):
-                    contents[key] = value.detach()
+                    contents[key] = cut = value.detach()
+                    self.cut_edges = {**self.cut_edges, id(cut): edge_of(value)}
         return outputs
 
     def note_edges(self, outputs: list[Tensor]) -> None:
@@ -137,6 +150,10 @@ class KeptCall:
     def buffers(self) -> list[Tensor]:
         found = (follow(self.target, path) for path in self.callee.buffers)
         return [each for each in found if isinstance(each, Tensor)]
+
+
+def edge_of(tensor: Tensor) -> Edge:
+    return sequence_number_of(tensor.grad_fn), tensor.output_nr
 
 
 def kind_of_call(module: Module, args: Any, kwargs: Any) -> tuple[object, list[Tensor]]:

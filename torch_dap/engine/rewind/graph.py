@@ -3,7 +3,7 @@ those give to the calls are kept.
 """
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import zip_longest
 from typing import Any
@@ -43,6 +43,7 @@ class Graph:
             if isinstance(node, KeptCall):
                 for source in node.sources:
                     self._meet(source)
+                self.leaves += node.leaves
                 continue
             edges = node.next_functions
             for position, (following, number) in enumerate(edges):
@@ -63,8 +64,13 @@ class Graph:
         return self._calls[position] if position >= 0 and number < self._calls[position].end_node else None
 
     def arrive(self, edge: Edge, gradient: Tensor) -> None:
-        if (call := self.call_of(edge[0])) in self.reached:
-            self.reached[call].setdefault(edge, []).append(gradient)
+        """Only a rerun shows that a call has read what an earlier one left in an attribute."""
+        if call := self.call_of(edge[0]):
+            self.reached.setdefault(call, {}).setdefault(edge, []).append(gradient)
+
+    def in_order_of_backward(self) -> Iterator[KeptCall]:
+        """With those that are found to be reached on the way."""
+        return (call for call in reversed(self._calls) if call in self.reached)
 
     def kept(self) -> list[Tensor]:
         return [each for edges in self.reached.values() for gradients in edges.values() for each in gradients]

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Sequence
-from itertools import compress
+from itertools import chain, compress
 from operator import attrgetter, call, itemgetter
 from types import NoneType
 from typing import Any, TypeVar
@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ...tensors.references import TensorRef, reference_to
+from ...tensors.references import TensorRef, reference_to, references_to
 from ...tensors.torch_internals import version_of
 from ..ops.training import Backward
 from .callees import Callee
@@ -30,7 +30,7 @@ class Leaves:
         #: The same, made ready, for each callee that a backward has reached alone.
         self._alone: dict[Callee, _Alone] = {}
         self._holders: list[weakref.ref[Optimizer]] = []
-        self._optimizers: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+        self._optimizers: weakref.WeakKeyDictionary[Optimizer, list[TensorRef]] = weakref.WeakKeyDictionary()
         #: The gradients that were bad at the last test, with their versions.
         self._bad: set[tuple[TensorRef, int | None]] = set()
 
@@ -39,19 +39,21 @@ class Leaves:
         return bool(self._optimizers)
 
     def knows(self, optimizer: Optimizer) -> bool:
-        return self._optimizers.get(optimizer) == _parameter_count(optimizer)
+        return self._optimizers.get(optimizer) == _parameters_of(optimizer)
 
-    def note_optimizer(self, optimizer: Optimizer) -> None:
-        """New parameters may belong to new layers, so graphs are walked again."""
-        if not self.knows(optimizer):
-            self._optimizers[optimizer] = _parameter_count(optimizer)
+    def note_optimizer(self, optimizer: Optimizer) -> bool:
+        """New parameters may belong to new layers, so graphs are walked again. True if it had others before."""
+        before, now = self._optimizers.get(optimizer), _parameters_of(optimizer)
+        if before != now:
+            self._optimizers[optimizer] = now
             self._known.clear()
             self._alone.clear()
+        return before is not None and before != now
 
     def with_gradients(
         self, backward: Backward, callees: frozenset[Callee], between: Sequence[Tensor]
     ) -> tuple[list[Tensor], list[Tensor]]:
-        """`callees` are those that ran unwatched, and `between` the leaves that were found outside them."""
+        """`callees` are those that ran unwatched, and `between` the leaves outside them or given to them."""
         leaves = self._of(backward, callees, between) if callees else backward.parameters
         return with_gradients(leaves, list(map(_GRADIENT, leaves)))
 
@@ -96,11 +98,12 @@ class Leaves:
             leaves = [leaf for leaf in leaves if leaf is not None]
             self._alone.clear()
             self._known[callees] = (lessons, dict.fromkeys(map(reference_to, leaves)))
-        return leaves + [leaf for leaf in between if reference_to(leaf) not in known] if between else leaves
+        others = {key: leaf for leaf in between if (key := reference_to(leaf)) not in known}
+        return [*leaves, *others.values()]
 
 
-def _parameter_count(optimizer: Optimizer) -> int:
-    return sum(map(len, map(_PARAMETERS, optimizer.param_groups)))
+def _parameters_of(optimizer: Optimizer) -> list[TensorRef]:
+    return references_to(list(chain.from_iterable(map(_PARAMETERS, optimizer.param_groups))))
 
 
 def with_gradients(leaves: list[_Leaf], gradients: list[Any]) -> tuple[list[_Leaf], list[Tensor]]:

@@ -16,7 +16,7 @@ from ..context import Context
 from ..ops.call_sites import run_as_if_at
 from ..ops.finite import all_finite
 from ..ops.thread_state import ThreadState
-from .calls import Edge, KeptCall
+from .calls import Edge, KeptCall, edge_of
 from .state.environment import Environment
 from .state.objects import contents_of, put_back
 from .state.snapshot import Snapshot, TensorState
@@ -218,8 +218,7 @@ class Rerun:
             if id(value) in self.call.copies:
                 values = self.call.copies[id(value)][1].clone()
                 self._context.plan.emit("reproduced", values, value, "")
-            if value.grad_fn is not None:
-                edge = (internals.sequence_number_of(value.grad_fn), value.output_nr)
+            if edge := self.call.cut_edges.get(id(value)) if value.grad_fn is None else edge_of(value):
                 enter: Any = _Entrance.apply
                 values = enter(self._anchor, [values], lambda each: self.passed_on.append((edge, each)))
             elif type(value) is Tensor and not value.is_inference():

@@ -39,7 +39,7 @@ _NOT_WHEN_EAGER = (
 )
 _NOT_AGAIN = (
     "and did not when it ran again on the same inputs. That points to a kernel that is not deterministic, memory "
-    "that was never written, state outside the module, or the hardware"
+    "that was never written, state that is outside the module or has changed since, or the hardware"
 )
 
 
@@ -75,12 +75,12 @@ class Rewinder:
     def explain_gradients(self, state: ThreadState, graph: Graph, bad: Gradients) -> None:
         """The calls run again in the order of the backward, until one comes to a leaf whose real gradient is bad."""
         context, missing = self._context, {id(leaf): gradient for leaf, gradient in bad}
-        calls = sorted(graph.reached, key=lambda call: -call.first_node)
+        last = next(graph.in_order_of_backward())
         #: A gradient with the provenance for those that no rerun comes to.
         found: list[tuple[Tensor, str]] = []
         obstacle = None
         with context.shield():
-            if all(self._recall(calls[0], gradient, kinds_of(gradient), True) for _, gradient in bad):
+            if all(self._recall(last, gradient, kinds_of(gradient), True) for _, gradient in bad):
                 return
 
         def differentiate(rerun: Rerun, note: str) -> bool:
@@ -100,22 +100,22 @@ class Rewinder:
 
         with context.session.rewinding():
             drawing: list[KeptCall] = []
-            for call in calls:
+            for call in graph.in_order_of_backward():
                 if len(missing) == len(bad) and not (found and self._is_given_bad(graph, call)):
                     obstacle = self._with_room(state, call, differentiate, drawing.append) or obstacle
             for call in drawing:
                 if not found:
                     self._try_draws(state, call, differentiate, keeps_graph=True, first=0)
-        for callee in {call.callee for call in calls}:
+        for callee in {call.callee for call in graph.reached}:
             callee.note_rewind()
         if not found:
-            self._give_up(calls[0], list(missing.values()), "backward", obstacle)
+            self._give_up(last, list(missing.values()), "backward", obstacle)
             return
         with context.shield():
             for gradient in missing.values():
                 context.plan.emit("reproduced", gradient, *found[0])
             for _, gradient in bad[:1]:
-                self._remember(calls[0], gradient, kinds_of(gradient), True)
+                self._remember(last, gradient, kinds_of(gradient), True)
 
     def explain_step(self, state: ThreadState, step: LoggedStep, last: KeptCall, bad: Gradients, uses: Any) -> None:
         """For gradients of a second order. `uses` has those that `autograd.grad` returned, by `id`."""

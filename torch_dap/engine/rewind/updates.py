@@ -23,10 +23,11 @@ class UpdateWatcher:
             self._watcher.dissolve(state)
         if state.call is not None:
             state.call.callee.updates_weights = True
-        self._watcher.calls_of(state).has_updated = True
+        self._watcher.calls_of(state).has_updated, has_changed = True, False
         with self._context.faults:
-            self._leaves.note_optimizer(update.optimizer)
+            has_changed = self._leaves.note_optimizer(update.optimizer)
         self._watcher.settle(state)
+        self._updates.is_doubtful |= has_changed  # The gradient of a new parameter may have had no test.
 
     def may_skip(self, update: Update) -> bool:
         """Whether the weights may now be changed with the mode off."""

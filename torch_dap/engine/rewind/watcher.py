@@ -122,7 +122,7 @@ class Watcher:
             if not context.plan.is_cheap:
                 self.note_progress(callee, _CALLS_IN_A_STEP)
             kept = KeptCall(callee, target, function, args, kwargs, context.sites.here(sys._getframe(1)))
-            kept.begin(torch.is_grad_enabled())
+            kept.begin(torch.is_grad_enabled(), context.history.first_live_node)
             kept.step, kept.outer, kept.has_compiled = context.session.step, outer, callee.is_compiled
             kept.is_watched = not callee.is_compiled and self._must_watch(state, kept, is_wanted)
             self.has_device |= bool(callee.devices)

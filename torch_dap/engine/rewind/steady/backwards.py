@@ -44,7 +44,9 @@ class SteadyBackwards(Steady):
         try:
             call = next(reversed(state.calls.live.calls), None)
             node: Any = loss.grad_fn
-            if call is None or call.is_watched or call.sources or not (loss.is_cpu and loss.is_floating_point()):
+            if call is None or call.is_watched or call.sources or call.leaves:
+                return None
+            if not (loss.is_cpu and loss.is_floating_point()):
                 return None
             while type(node).__name__ in BOUNDED and len(edges := node.next_functions) == 1:
                 ((following, position),) = edges
@@ -89,11 +91,11 @@ class SteadyBackwards(Steady):
 
     def graph_of(self, chain: Chain, loss: Tensor) -> Graph | None:
         """For the long way to go on with."""
-        _, _, call, edge, arrived = chain
+        state, _, call, edge, arrived = chain
         gradients, arrived[:] = [each for each in arrived if each is not None], []
         with self._context.shield():
             if call.target is not None:
-                graph = Graph([call], [loss], ())
+                graph = Graph([each for each in state.calls.live if not each.is_watched], [loss], ())
                 for gradient in gradients:
                     graph.arrive(edge, gradient)
                 return graph

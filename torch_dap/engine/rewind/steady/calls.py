@@ -86,7 +86,7 @@ class SteadyCalls(Steady):
             if callee.is_transparent:
                 return ()
             for tensor in inputs:
-                if tensor.grad_fn is not None:
+                if tensor.requires_grad:
                     return None
             if not (state.calls and callee.count_plain_call()):
                 return None

@@ -1,0 +1,135 @@
+"""Late in a run, a fault in backward keeps its line wherever the gradient goes, and however the model has changed."""
+
+import gc
+import weakref
+
+import pytest
+
+from tests.support.programs import execute, marked, watching, write
+
+STEP = 54
+PROGRAM = """
+from copy import deepcopy
+from torch.func import functional_call
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner, self.head, self.context = nn.Linear(4, 4), nn.Linear(4, 3), torch.zeros(4)
+        self.extra, self.points = {{}}, nn.Parameter(torch.ones(4))
+    def forward(self, x, keep=1.0, code=None):
+        hidden = self.inner(x) + self.context + self.points
+        {forward}
+        return self.head(hidden)
+
+class Encoder(nn.Linear):
+    def forward(self, x, keep):
+        return (super().forward(x).square() * keep).sqrt(){encoder}
+
+torch.manual_seed(0)
+net, encoder, scores = Net(), Encoder(4, 4), nn.Parameter(torch.ones(4))
+codes = [torch.full((4,), float(step != STEP), requires_grad=True) for step in range(STEP + 1)]
+{setup}
+optimizer = torch.optim.Adam([*net.parameters(), *encoder.parameters(), scores, *codes], 1e-3)
+def refill():
+    optimizer.param_groups[0]["params"] = [*net.parameters(), *encoder.parameters(), scores, *codes]
+for step in range(STEP + 1):
+    x, keep, target = torch.rand(4, 4), torch.tensor(float(step != STEP)), torch.randint(3, (4,))
+    optimizer.zero_grad()
+    {before}
+    F.cross_entropy({call}, target).backward()
+    optimizer.step()
+"""
+
+
+def root_of(tensor):
+    return f"hidden = hidden + ({tensor}.square() * keep).sqrt()  # BLAMED"
+
+
+IN_ENCODER = {"encoder": "  # BLAMED"}
+CODE = "hidden = hidden + code.sqrt()  # BLAMED"
+CASES = {
+    "a parameter that was replaced": {
+        "before": "if step == STEP - 4: net.points = nn.Parameter(torch.ones(4)); refill()",
+        "forward": root_of("self.points"),
+    },
+    "a parameter that was replaced in this very step": {
+        "before": "if step == STEP: net.points = nn.Parameter(torch.ones(4)); refill()",
+        "forward": root_of("self.points"),
+    },
+    "a layer that was made anew": {
+        "before": "if step == STEP: net.inner = nn.Linear(4, 4); refill()",
+        "forward": root_of("self.inner.bias"),
+    },
+    "a layer that was made before training, and put in late": {
+        "setup": "spare = nn.Linear(4, 4)",
+        "before": "if step == STEP: net.inner = spare; refill()",
+        "forward": root_of("self.inner.bias"),
+    },
+    "weights that were assigned": {
+        "before": "if step == STEP - 4: net.load_state_dict(deepcopy(net.state_dict()), assign=True); refill()",
+        "forward": root_of("self.points"),
+    },
+    "a tensor in a dict that was replaced": {
+        "setup": "net.extra[0] = codes[0]",
+        "before": "if step == STEP - 4: net.extra[0] = codes[0] = torch.ones(4, requires_grad=True); refill()",
+        "forward": root_of("self.extra[0]"),
+    },
+    "a code for each sample": {"forward": CODE, "call": "net(x, code=codes[step])"},
+    "a parameter as an argument": {
+        "setup": "codes = list(map(nn.Parameter, codes))",
+        "forward": CODE,
+        "call": "net(x, code=codes[step])",
+    },
+    "an input that gets a gradient": {
+        "before": "x = (x * keep).requires_grad_(); optimizer.add_param_group({'params': x})",
+        "forward": "hidden = hidden + x.sqrt()  # BLAMED",
+    },
+    "another call's result in an attribute": {"before": "net.context = encoder(x, keep)", **IN_ENCODER},
+    "the same, only late": {"before": "if step == STEP: net.context = encoder(x, keep)", **IN_ENCODER},
+    "the same, replaced before backward": {
+        "before": "net.context = encoder(x, keep); out = net(x); net.context = torch.zeros(4)",
+        "call": "out",
+        **IN_ENCODER,
+    },
+    "an operation's result in an attribute": {"before": "net.context = (scores * keep).sqrt()  # BLAMED"},
+    "a hypernetwork": {"call": "functional_call(net, {'inner.weight': encoder(x, keep).view(4, 4)}, x)", **IN_ENCODER},
+    "inside functional_call": {
+        "call": "functional_call(net, {'points': scores * keep}, x)",
+        "forward": "hidden = hidden + self.points.abs().sqrt()  # BLAMED",
+    },
+    "inside functional_call, on leaves": {
+        "call": "functional_call(net, {'points': codes[step]}, x)",
+        "forward": "hidden = hidden + self.points.abs().sqrt()  # BLAMED",
+    },
+    "a state that a cell keeps for itself": {
+        "before": "net.context = torch.zeros(4); net(x, keep); net(x)",
+        "call": "net(x)",
+        "forward": "self.context = hidden = (hidden.sigmoid() * keep).sqrt()  # BLAMED",
+    },
+}
+
+
+def program(folder, **parts):
+    usual = {"forward": "", "encoder": "", "setup": "", "before": "", "call": "net(x, keep)"}
+    return write(folder, PROGRAM.format(**usual | parts).replace("STEP", str(STEP)))
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_line_is_named_before_the_update(tmp_path, case):
+    path = program(tmp_path, **CASES[case])
+    with watching("harm", check="auto") as seen:
+        execute(path)
+    hit = seen.hits[0]
+    assert ([hit.origin.line], hit.origin.phase, hit.step) == (marked(path, "BLAMED"), "backward", STEP), hit.message
+    assert "was about to put it in the weights" in hit.message and not seen.notices
+
+
+def test_a_replaced_parameter_is_freed(tmp_path):
+    before = "if step == STEP - 4: old = weakref.ref(net.points); del optimizer.state[net.points]; "
+    path = program(tmp_path, setup="import weakref", before=before + "net.points = nn.Parameter(x[0]); refill()")
+    with watching("harm", check="auto") as seen:
+        old = (variables := execute(path))["old"]
+        gc.collect()
+        assert isinstance(old, weakref.ref) and old() is None and variables["optimizer"]
+    assert not seen.hits
