@@ -73,12 +73,17 @@ def test_whatever_a_handler_raises_arrives_and_the_engine_still_sees(kind):
     signal.signal(SIGNAL, raising(kind))
     with watching("harm") as seen:
         step = training()
+
+        def train_for(seconds):
+            """On Python 3.13, what is raised at the end of a loop can pass a `with` of the same function."""
+            signal.setitimer(signal.ITIMER_VIRTUAL, seconds)
+            while signal.getitimer(signal.ITIMER_VIRTUAL)[0]:
+                step()
+            step()
+
         for trial in range(60):
             with pytest.raises(kind):
-                signal.setitimer(signal.ITIMER_VIRTUAL, 0.001 + trial * 0.0001)
-                while signal.getitimer(signal.ITIMER_VIRTUAL)[0]:
-                    step()
-                step()
+                train_for(0.001 + trial * 0.0001)
         step()
         step(divisor=0)
     assert "/ divisor" in seen.hits[0].message

@@ -318,3 +318,14 @@ def test_a_compiled_function_can_build_and_call_a_module(case):
     torch.compiler.reset()  # Dynamo is then imported before we wrap anything, and so traces our wrappers.
     with watching("harm", check="auto"):
         assert torch.compile(function, fullgraph=True, backend="eager")(x).equal(function(x))
+
+
+def test_a_custom_function_compiles_whole_under_any_name():
+    with watching("harm", check="auto"):
+
+        class Double(torch.autograd.Function):
+            forward, backward = staticmethod(lambda _, x: x * 2), staticmethod(lambda _, gradient: gradient * 2)
+
+        double, x = Double.apply, torch.ones(2, requires_grad=True)
+        torch.compile(lambda x: double(Double.apply(x)), fullgraph=True, backend="eager")(x).sum().backward()
+    assert x.grad.tolist() == [4, 4]

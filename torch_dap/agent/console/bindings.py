@@ -21,7 +21,7 @@ def bindings_of(frame: FrameType, expression: str) -> dict[str, Binding]:
     """Those that choose a tensor. An activation is new in each step, so it goes by its function and module."""
     names = {node.id for node in ast.walk(ast.parse(expression.strip(), mode="eval")) if isinstance(node, ast.Name)}
     found, values = {}, namespace(frame)
-    if frame.f_locals is not frame.f_globals and names & frame.f_locals.keys():
+    if frame.f_locals is not frame.f_globals and names.intersection(frame.f_locals):
         names.add("self")
         found["the function"] = Binding(frame.f_code.co_qualname, frame.f_code.co_qualname)
     nn = sys.modules["torch.nn"]

@@ -139,6 +139,8 @@ class Stopper:
         starter = self._children.starter_pid
         if starter is not None and running_distributed() and self._markers.has(f"stop.{starter}"):
             stop.code = 0
+        if not self._children.is_leader and is_daemon():  # A DataLoader raises in its parent at any other status.
+            stop.code = 0
         self._interrupts.listen()
         return stop
 
@@ -157,8 +159,6 @@ class Stopper:
         self._post(self._markers, "stop")
         while os.getppid() == parent and not self._markers.has(f"unwinding.{self._children.leader_pid}"):
             time.sleep(_TICK / 2)
-        if (stop := self._in_flight()) is not None and is_daemon():
-            stop.code = 0
 
     def _on_interrupt(self, number: int, frame: FrameType | None) -> None:
         self._unanswered = 0

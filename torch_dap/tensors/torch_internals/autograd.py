@@ -40,13 +40,17 @@ def function_of(node: Any) -> Any:
 
 
 def around_function_apply(make_wrapper: Callable[[Callable[..., Any]], Callable[..., Any]]) -> Callable[[], None]:
-    """Wraps what `Function.apply` calls, and returns the undoing. Dynamo knows `apply` itself, and programs keep it."""
-    base: Any = torch.autograd.function._SingleLevelFunction
+    """Wraps what `Function.apply` calls, and returns the undoing. Dynamo knows `apply` itself, and programs keep it.
+
+    From torch 2.14 on it calls nothing in Python, and so has to be replaced.
+    """
     in_c: Any = vars(torch._C._FunctionBase)["apply"]
+    is_direct = vars(torch.autograd.Function)["apply"] is in_c
+    owner: Any = torch.autograd.Function if is_direct else torch.autograd.function._SingleLevelFunction
     wrapper = make_wrapper(in_c)
     hide_from_compiler(wrapper, with_callees=False)
-    base.apply = classmethod(wrapper)
-    return lambda: delattr(base, "apply")
+    owner.apply = classmethod(wrapper)
+    return lambda: setattr(owner, "apply", in_c) if is_direct else delattr(owner, "apply")
 
 
 def saved_tensors_of(node: Any) -> Iterator[Tensor]:

@@ -92,6 +92,12 @@ class _Launcher:
     def capture_end(self):
         self._capture.__exit__(None, None, None)
 
+    def capture_end_pre(self):
+        _Launcher.capture_end(self)
+
+    def capture_end_post(self):
+        pass
+
     def replay(self):
         _native.replay()
 
@@ -103,7 +109,9 @@ class Graph(torch.cuda.CUDAGraph, _Launcher):
         return object.__new__(cls)
 
     def __init__(self):
-        self._tracker = None
+        self._tracker, self._retained = None, types.SimpleNamespace(sync_before_fire=False)
+        self._keep_graph = self._has_graph_exec = True
+        self._capture_start_hooks = self._capture_end_hooks = self._replay_start_hooks = self._replay_end_hooks = {}
 
 
 replay = _native.replay
