@@ -6,6 +6,7 @@ import weakref
 import pytest
 
 from tests.support.programs import execute, marked, watching, write
+from torch_dap.engine.rewind.callees import Callee
 
 STEP = 54
 PROGRAM = """
@@ -102,6 +103,44 @@ CASES = {
         "call": "functional_call(net, {'points': codes[step]}, x)",
         "forward": "hidden = hidden + self.points.abs().sqrt()  # BLAMED",
     },
+    "an attribute that is set before another model's backward": {
+        "before": "net.context = encoder(x, keep).tanh(); net(x); encoder(x, 1).sum().backward()",
+        **IN_ENCODER,
+    },
+    "functional_call as the fourth call of each step": {
+        "before": "others = net(x) + net(x) + net(x); weights = {'points': (scores * keep).sqrt()}  # BLAMED",
+        "call": "others + functional_call(net, weights, x)",
+    },
+    "fast weights of a second order": {
+        "before": "(g,) = torch.autograd.grad(net(x).square().mean(), net.points, create_graph=True)",
+        "call": "functional_call(net, {'points': (net.points - 0.1 * g) * keep}, x)",
+        "forward": "hidden = hidden + self.points.abs().sqrt()  # BLAMED",
+    },
+    "the first state of a cell": {
+        "before": "net.context = encoder(x, keep).tanh(); net(x)",
+        "forward": "self.context = hidden",
+        **IN_ENCODER,
+    },
+    "a result that is left in an argument": {
+        "before": "batch = {}; net(x, keep, batch)",
+        "forward": "code['h'] = (hidden.sigmoid() * keep).sqrt(); return  # BLAMED",
+        "call": "batch['h']",
+    },
+    "a result that the next call overwrites": {
+        "setup": "head = nn.Sequential(nn.LeakyReLU(inplace=True), nn.Linear(3, 3))",
+        "forward": "return (self.head(hidden).sigmoid() * keep).sqrt() + 1  # BLAMED",
+        "call": "head(net(x, keep))",
+    },
+    "a result that another call ignores, before its own backward": {
+        "before": "encoded = encoder(x, keep); net(x, code=encoded).sum().backward()",
+        "call": "encoded",
+        **IN_ENCODER,
+    },
+    "features that are stored, with a backward for each call": {
+        "before": "net.extra.clear(); first = net(x, keep); net(x).sum().backward()",
+        "forward": "hidden = self.extra[len(self.extra)] = (hidden.sigmoid() * keep).sqrt()  # BLAMED",
+        "call": "first",
+    },
     "a state that a cell keeps for itself": {
         "before": "net.context = torch.zeros(4); net(x, keep); net(x)",
         "call": "net(x)",
@@ -133,3 +172,31 @@ def test_a_replaced_parameter_is_freed(tmp_path):
         gc.collect()
         assert isinstance(old, weakref.ref) and old() is None and variables["optimizer"]
     assert not seen.hits
+
+
+QUIET = {
+    "an argument with an old, bad gradient": {
+        "before": "codes[step].grad = keep.log().expand(4).clone(); optimizer.param_groups[0]['params'] = [scores]",
+        "call": "net(x, code=codes[step])",
+    },
+    "weights that are tied again in each step": {"before": "net.points = net.points; net.head = net.head"},
+    "a module that is registered before it is built": {"before": "encoder.child = Net.__new__(Net); del encoder.child"},
+}
+
+
+@pytest.mark.parametrize("case", QUIET)
+def test_a_healthy_habit_raises_no_alarm_and_is_not_studied_in_each_step(tmp_path, monkeypatch, case):
+    lessons, learn = [], Callee.learn_reach
+    monkeypatch.setattr(Callee, "learn_reach", lambda *args: lessons.append(learn(*args)))
+    with watching("harm", check="auto") as seen:
+        execute(program(tmp_path, **QUIET[case]))
+    assert (seen.hits, seen.notices) == ([], []) and 0 < len(lessons) < STEP / 4
+
+
+def test_calls_with_no_backward_do_not_keep_each_other_alive(tmp_path):
+    """As in a validation that lacks `no_grad`."""
+    before = "if step == STEP: inputs = [net(each := x.clone()).sum().item() * 0 or ref(each) for _ in range(30)]"
+    parts = {"setup": "from weakref import ref", "forward": "self.extra[0] = hidden", "call": "net(x) + net(x)"}
+    path = program(tmp_path, before=before + "; alive = sum(each() is not None for each in inputs)", **parts)
+    with watching("harm", check="auto"):
+        assert execute(path)["alive"] <= 3

@@ -12,7 +12,7 @@ from torch.nn.modules.module import (
     register_module_parameter_registration_hook,
 )
 
-from ...tensors.torch_internals import hide_from_compiler
+from ...tensors.torch_internals import brings_parameters, hide_from_compiler
 from ..base.stacks import leave_out_this_frame
 from ..context import Context
 from ..rewind.callees import Callees
@@ -51,10 +51,10 @@ def watch_assignments(context: Context, patches: Patches) -> None:
 def watch_new_parameters(context: Context, callees: Callees, patches: Patches) -> None:
     """Only the gradients of known parameters are tested. One that a call makes anew each time is not worth knowing."""
 
-    def note(owner: Module, _: str, new: Any) -> None:
+    def note(owner: Module, name: str, new: Any) -> None:
         if not is_dynamo_compiling() and new is not None and not context.threads.inside.is_inside:
             with context.faults:
-                if isinstance(new, Tensor) or any(True for _ in Module.named_parameters(new)):
+                if brings_parameters(owner, name, new):
                     callees.note_new_parameters(owner)
 
     hide_from_compiler(note)

@@ -72,7 +72,7 @@ class BackwardWatcher:
         with context.shield():
             if backward.accumulates:
                 callees = frozenset(call.callee for call in (graph.reached if graph else [inner] if inner else ()))
-                others = graph.leaves if graph else inner.leaves if inner else ()
+                others = graph.leaves() if graph else inner.leaves if inner else ()
                 leaves, gradients = self._leaves.with_gradients(backward, callees, others)
             else:
                 leaves = [each for each, result in zip(wanted, results, strict=True) if result is not None]
@@ -114,7 +114,7 @@ class BackwardWatcher:
     def release(self, backward: Backward, graph: Graph | None) -> None:
         """Backward has freed what the calls saved, so their inputs go too."""
         state, calls = backward.state, self._watcher.calls_of(backward.state)
-        for call in graph.reached if graph and not graph.is_second_order else ():
+        for call in graph.calls_that_ran() if graph else ():
             calls.live.drop(call)
         if backward.accumulates and calls.under_gradients is not None and state.call is None:
             calls.under_gradients = None

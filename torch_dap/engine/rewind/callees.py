@@ -26,6 +26,8 @@ _COST_OF_A_REWIND = 20
 _MOST_DEBT = 400
 #: Later lessons may come in a cheap step, which must not wait for a device.
 _LESSONS_FOR_BUFFERS = 4
+#: The calls of one step may differ, and every fourfold call may be the same one of them.
+_FIRST_IN_TRAINING = 8
 
 
 class Callee:
@@ -72,16 +74,19 @@ class Callee:
         self._debt = min(self._debt + _COST_OF_A_REWIND, _MOST_DEBT + _COST_OF_A_REWIND)
 
     def count_call(self, way: tuple[bool, bool]) -> bool:
-        """True for the calls to learn from: in each way of calling, the first two and every fourfold after."""
+        """True for the calls to learn from: in each way of calling, the first few and every fourfold after."""
         count = self._counts.get(way, 0)
         self._counts[way] = count + 1
         self._debt -= self._debt > 0
-        return self.is_outdated or (not count & (count - 1) and (count < 2 or count.bit_length() % 2 == 1))
+        is_early = count < (_FIRST_IN_TRAINING if all(way) else 2)
+        return is_early or self.is_outdated or (not count & (count - 1) and count.bit_length() % 2 == 1)
 
     def count_plain_call(self) -> bool:
         """Counts a call in training, if it changes nothing but random generators and is not one to learn from."""
         count = self._counts.get((True, True), 0)
-        if not count & (count - 1) or self._debt or self.obstacle or self.devices or self.is_outdated:
+        if count < _FIRST_IN_TRAINING or not count & (count - 1) or self.is_outdated:
+            return False
+        if self._debt or self.obstacle or self.devices:
             return False
         if self.changes or self.overwrites or self.overwrites_arguments or self.buffers:
             return False
@@ -118,13 +123,11 @@ class Callee:
         self.is_outdated = False
         for tensor, path, _ in snapshot.tensors:
             is_swapped_in = path[-2:-1] == ("_parameters",) and not isinstance(tensor, torch.nn.Parameter)
-            if is_swapped_in or has_live_graph(tensor, first_live_node):
+            # One from before the last backward is only a record, such as the last loss.
+            if is_swapped_in or (tensor.grad_fn and internals.sequence_number_of(tensor.grad_fn) >= first_live_node):
                 self.entrances[path] = None
 
     def learn_after(self, target: Any, snapshot: Snapshot) -> None:
-        for tensor, path, _ in snapshot.tensors if self.entrances else ():
-            if path in self.entrances and follow(target, path) is not tensor:
-                del self.entrances[path]  # The call before left it there, and this one may never have read it.
         for path in self.entrances:  # The program may have put others there by the time of a rerun.
             self.changes |= {path[:length]: None for length in range(len(path))}
         for entry in snapshot.changed():
@@ -160,11 +163,6 @@ class Callees:
     def note_new_parameters(self, owner: Module) -> None:
         for callee in list(self._known.values()):
             callee.is_outdated |= id(owner) in callee.module_ids
-
-
-def has_live_graph(tensor: Tensor, first_live_node: int) -> bool:
-    """One from before the last backward is only a record, such as the last loss."""
-    return tensor.grad_fn is not None and internals.sequence_number_of(tensor.grad_fn) >= first_live_node
 
 
 def unwrapped(target: Any) -> Any:

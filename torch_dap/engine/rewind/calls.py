@@ -11,7 +11,7 @@ from torch.nn import Module
 from ...tensors.torch_internals import next_sequence_number, sequence_number_of, uncompiled
 from ...tensors.values import unwrapped
 from ..base.stacks import Site
-from .callees import Callee, has_live_graph
+from .callees import Callee
 from .state.environment import Environment
 from .state.objects import ATOMS, Contents, contents_of, tensors_under
 from .state.snapshot import Snapshot, follow
@@ -47,10 +47,13 @@ class KeptCall:
     first_node = end_node = 0
     #: The nodes that its gradients go on to.
     sources: Sequence[Any] = ()
-    #: The tensors that it was given, and that get gradients of their own.
+    #: The numbers of the nodes of earlier calls' outputs that it finds in attributes. To hold those would chain calls.
+    earlier_outputs: Sequence[int] = ()
+    #: Its inputs and what else was left for it in attributes, and those among them that get gradients of their own.
+    given: Sequence[Tensor] = ()
     leaves: Sequence[Tensor] = ()
-    #: By `id`, the tensors in `before` that were cut from their graph, with the edge to it.
-    cut_edges: Mapping[int, Edge] = MappingProxyType({})
+    #: By `id`, for tensors that have since been cut from their graph or overwritten, the edge that they had.
+    lost_edges: Mapping[int, Edge] = MappingProxyType({})
     step = 0
 
     def __init__(
@@ -95,12 +98,15 @@ class KeptCall:
         if callee.overwrites_arguments:
             for tensor in self.inputs:
                 self.preserve(tensor)
-        given = self.inputs
+        given = self.given = self.inputs
         if callee.entrances:
-            held = (each for path in callee.entrances if isinstance(each := follow(self.target, path), Tensor))
-            given = given + [each for each in held if each.is_leaf or has_live_graph(each, first_live_node)]
+            held = [each for path in callee.entrances if isinstance(each := follow(self.target, path), Tensor)]
+            given = self.given = given + [each for each in held if not _is_output(each)]
+            self.earlier_outputs = [sequence_number_of(each.grad_fn) for each in held if _is_output(each)]
         self.sources = [tensor.grad_fn for tensor in given if tensor.grad_fn is not None]
         self.leaves = [tensor for tensor in given if tensor.requires_grad and tensor.is_leaf]
+        if self.copies:
+            self.lost_edges = {key: edge_of(each) for key, (each, _) in self.copies.items() if each.grad_fn is not None}
         self.first_node = next_sequence_number()
 
     def learn(self) -> None:
@@ -117,15 +123,20 @@ class KeptCall:
     def end(self, result: Any) -> list[Tensor]:
         """Returns its outputs."""
         self.learn()
-        outputs = self.outputs_of(result, self.before)
+        outputs = self.outputs_of(result, self.earlier_contents())
         self.note_edges(outputs)
         # With its graph, the state from the call before would keep that call, and so on without end.
         for _, contents in self.before:
             for key, value in contents.items():
                 if isinstance(value, Tensor) and value.grad_fn is not None and _was_replaced(value, self.before, key):
                     contents[key] = cut = value.detach()
-                    self.cut_edges = {**self.cut_edges, id(cut): edge_of(value)}
+                    self.lost_edges = {**self.lost_edges, id(cut): edge_of(value)}
         return outputs
+
+    def earlier_contents(self) -> list[tuple[Any, Contents]]:
+        """The objects in which it may leave something, with what they held before it."""
+        arguments = self.argument_objects.entries if self.argument_objects else ()
+        return [*((entry.thing, entry.contents) for entry in arguments), *self.before]
 
     def note_edges(self, outputs: list[Tensor]) -> None:
         self.end_node = next_sequence_number()
@@ -167,6 +178,11 @@ def kind_of_call(module: Module, args: Any, kwargs: Any) -> tuple[object, list[T
         elif type(value) not in ATOMS:
             return None, []
     return tuple(kind), tensors
+
+
+def _is_output(tensor: Tensor) -> bool:
+    node: Any = tensor.grad_fn
+    return node is not None and _Token in map(type, node.metadata.values())
 
 
 def _was_replaced(value: Tensor, before: Sequence[tuple[Any, Contents]], key: object) -> bool:

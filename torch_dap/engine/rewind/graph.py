@@ -28,7 +28,12 @@ class Graph:
         self._calls, self._firsts = calls, [call.first_node for call in calls]
         #: The calls that the roots depend on, and the gradients that have arrived at their outputs.
         self.reached: dict[KeptCall, dict[Edge, list[Tensor]]] = {}
-        self.leaves: list[Tensor] = []
+        self._leaves: list[Tensor] = []
+        #: Those that the calls were given, with the gradients that they had, and the versions of those.
+        self._given: list[tuple[Tensor, Tensor | None, int | None]] = []
+        #: The nodes at which one call may hand a gradient straight to another, and the calls that have got one so.
+        self._joints: dict[Any, KeptCall] = {}
+        self._entered: set[KeptCall] = set()
         self._between: dict[Any, list[tuple[int, KeptCall, Edge]]] = {}
         self._pending: list[Any] = []
         self._handles: list[Any] = []
@@ -42,15 +47,18 @@ class Graph:
             node = self._pending.pop()
             if isinstance(node, KeptCall):
                 for source in node.sources:
-                    self._meet(source)
-                self.leaves += node.leaves
+                    if call := self._meet(source):
+                        self._joints[source] = call
+                for number in node.earlier_outputs:
+                    self._reach(self.call_of(number))
+                self._given += ((leaf, leaf.grad, _version_of(leaf.grad)) for leaf in node.leaves)
                 continue
             edges = node.next_functions
             for position, (following, number) in enumerate(edges):
                 if call := self._meet(following):
                     self._between[node].append((position, call, (internals.sequence_number_of(following), number)))
             if not edges and hasattr(node, "variable"):
-                self.leaves.append(node.variable)
+                self._leaves.append(node.variable)
 
     @classmethod
     def of_second_order(cls, calls: list[KeptCall]) -> "Graph":
@@ -59,12 +67,21 @@ class Graph:
         graph.reached, graph.is_second_order = {call: {} for call in calls}, True
         return graph
 
+    def leaves(self) -> list[Tensor]:
+        """After the backward, those that no callee holds."""
+        changed = (leaf for leaf, old, version in self._given if leaf.grad is not old or _version_of(old) != version)
+        return [*self._leaves, *changed]
+
+    def calls_that_ran(self) -> list[KeptCall]:
+        """A call need not use all that it is given, so one that is reached may still await its own backward."""
+        return [call for call, arrived in self.reached.items() if arrived or call in self._entered]
+
     def call_of(self, number: int) -> KeptCall | None:
         position = bisect_right(self._firsts, number) - 1
         return self._calls[position] if position >= 0 and number < self._calls[position].end_node else None
 
     def arrive(self, edge: Edge, gradient: Tensor) -> None:
-        """Only a rerun shows that a call has read what an earlier one left in an attribute."""
+        """A rerun may show that its call has read an earlier one's output, in an attribute that was not known."""
         if call := self.call_of(edge[0]):
             self.reached.setdefault(call, {}).setdefault(edge, []).append(gradient)
 
@@ -86,11 +103,13 @@ class Graph:
                 self._handles.append(node.register_prehook(partial(_push, mode)))
             if feeds:
                 self._handles.append(node.register_hook(partial(self._keep, feeds)))
+        for node, call in self._joints.items():
+            self._handles.append(node.register_prehook(partial(self._enter, call)))
 
     def release(self) -> None:
         for handle in self._handles:
             handle.remove()
-        self._handles, self._between = [], {}
+        self._handles, self._between, self._joints = [], {}, {}
 
     def _meet(self, node: Any) -> KeptCall | None:
         if node is None:
@@ -99,15 +118,25 @@ class Graph:
         if call is None and node not in self._between:
             self._between[node] = []
             self._pending.append(node)
-        elif call is not None and call not in self.reached:
+        self._reach(call)
+        return call
+
+    def _reach(self, call: KeptCall | None) -> None:
+        if call is not None and call not in self.reached:
             self.reached[call] = {}
             self._pending.append(call)
-        return call
+
+    def _enter(self, call: KeptCall, _: Any) -> None:
+        self._entered.add(call)
 
     def _keep(self, feeds: list[tuple[int, KeptCall, Edge]], results: Sequence[Tensor | None], _: Any) -> None:
         for position, call, edge in feeds:
             if (gradient := results[position]) is not None:
                 self.reached[call].setdefault(edge, []).append(gradient)
+
+
+def _version_of(gradient: Tensor | None) -> int | None:
+    return None if gradient is None else internals.version_of(gradient)
 
 
 def _push(mode: Any, _: Any) -> None:
@@ -120,3 +149,4 @@ def _push(mode: Any, _: Any) -> None:
 
 internals.hide_from_compiler(_push)
 internals.hide_from_compiler(Graph._keep)
+internals.hide_from_compiler(Graph._enter)

@@ -92,7 +92,7 @@ class Rerun:
         call = self.call
         if self.seed is None and call.callee.bytes_of_parameters >= LEAST_FOR_ROOM and not call.callee.devices:
             release_free_memory()
-        before = [(thing, contents_of(thing) or {}) for thing, _ in call.before]
+        before = [(thing, contents_of(thing) or {}) for thing, _ in call.earlier_contents()]
         with call.environment.entered(), ExitStack() as hooks:
             if not keeps_graph:
                 hooks.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda _: None, _refuse_to_unpack))
@@ -170,7 +170,6 @@ class Rerun:
         """Brings back the state from before the call, and arranges for the present one to return."""
         call = self.call
         now = [Snapshot(call.target, foreign_depth=1), Snapshot((call.args, call.kwargs), foreign_depth=4)]
-        earlier = [(entry.thing, entry.contents) for entry in getattr(call.argument_objects, "entries", ())]
         tensors = [each for snapshot in now for each, _, _ in snapshot.tensors]
         # It may zero their gradients by a way that no snapshot follows.
         for optimizer in self._context.update_counts.optimizers():
@@ -179,7 +178,7 @@ class Rerun:
             undo.callback(TensorState(tensor).restore)
         for snapshot in now:
             undo.callback(snapshot.restore)
-        for thing, contents in (*earlier, *call.before):
+        for thing, contents in call.earlier_contents():
             undo.callback(put_back, thing, contents_of(thing) or {})
             put_back(thing, contents)
         undo.callback(Environment(call.callee.devices, with_others=True).restore_generators)
@@ -218,7 +217,7 @@ class Rerun:
             if id(value) in self.call.copies:
                 values = self.call.copies[id(value)][1].clone()
                 self._context.plan.emit("reproduced", values, value, "")
-            if edge := self.call.cut_edges.get(id(value)) if value.grad_fn is None else edge_of(value):
+            if edge := self.call.lost_edges.get(id(value), None if value.grad_fn is None else edge_of(value)):
                 enter: Any = _Entrance.apply
                 values = enter(self._anchor, [values], lambda each: self.passed_on.append((edge, each)))
             elif type(value) is Tensor and not value.is_inference():

@@ -81,7 +81,7 @@ class StepLog:
         self._results: weakref.WeakKeyDictionary[Any, dict[object, Result]] = weakref.WeakKeyDictionary()
         self._outside: weakref.WeakKeyDictionary[Any, set[TensorRef]] = weakref.WeakKeyDictionary()
         self._without_grad: deque[Item] = deque()
-        self._gradients: set[int] | None = None
+        self._gradients: dict[int, TensorRef] | None = None
         self._size = 0
         self._is_busy = False
         #: False until the first step that it has from its start.
@@ -110,7 +110,7 @@ class StepLog:
         return result
 
     def add_call(self, call: KeptCall) -> None:
-        item = Item(None, call.site, self.encoded(call.inputs), {}, call.environment.has_grad, call)
+        item = Item(None, call.site, self.encoded(call.given), {}, call.environment.has_grad, call)
         self._add(item, call.inputs)
         if not item.has_grad:
             self._without_grad.append(item)
@@ -163,8 +163,10 @@ class StepLog:
         if self._gradients is None:
             optimizers = self._context.update_counts.optimizers()
             groups = (group for each in optimizers for group in each.param_groups)
-            self._gradients = {id(each.grad) for group in groups for each in group["params"] if each.is_leaf}
-        if any(id(each) in self._gradients for each in tensors_in(args)):
+            gradients = (each.grad for group in groups for each in group["params"] if each.is_leaf)
+            self._gradients = {id(each): reference_to(each) for each in gradients if each is not None}
+        # One that `zero_grad` has freed since leaves its `id` to another tensor.
+        if any(id(each) in self._gradients and self._gradients[id(each)].get() is each for each in tensors_in(args)):
             return True
         return bool(info.writes) and any(isinstance(each, Parameter) for _, each, _ in info.written(args, kwargs))
 

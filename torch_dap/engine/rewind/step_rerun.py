@@ -74,7 +74,7 @@ class StepRerun:
         rerun = Rerun(self._context, self._state, call, call.seed)
         with self._context.shield():
             call.learn()
-            for real, kept in zip(call.inputs, item.args, strict=True):
+            for real, kept in zip(call.given, item.args, strict=True):
                 if (kept.result.again is not None) if isinstance(kept, Use) else id(real) in self._originals:
                     rerun.stand_ins[id(real)] = self._decoded(kept, rerun)
         undo.enter_context(rerun.isolated())

@@ -93,3 +93,18 @@ def member_at(module: Any, name: str) -> Tensor | None:
         if child not in module._modules or (module := module._modules[child]) is None:
             return None
     return next((members[last] for members in (module._parameters, module._buffers) if last in members), None)
+
+
+def brings_parameters(owner: Any, name: str, new: Any) -> bool:
+    """Of a parameter or module that is about to be registered. Either module may be half built."""
+    is_parameter = isinstance(new, torch.Tensor)
+    if vars(owner).get("_parameters" if is_parameter else "_modules", {}).get(name) is new:
+        return False
+    pending, seen = [] if is_parameter else [new], set()
+    while pending:
+        if (module := pending.pop()) is not None and id(module) not in seen:
+            seen.add(id(module))
+            if vars(module).get("_parameters", True):
+                return True
+            pending += vars(module)["_modules"].values()
+    return is_parameter

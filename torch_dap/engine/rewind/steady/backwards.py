@@ -44,7 +44,7 @@ class SteadyBackwards(Steady):
         try:
             call = next(reversed(state.calls.live.calls), None)
             node: Any = loss.grad_fn
-            if call is None or call.is_watched or call.sources or call.leaves:
+            if call is None or call.is_watched or call.sources or call.leaves or call.earlier_outputs:
                 return None
             if not (loss.is_cpu and loss.is_floating_point()):
                 return None
