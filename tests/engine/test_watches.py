@@ -288,3 +288,16 @@ def test_a_watch_says_that_it_stayed_with_the_old_tensor_of_a_rebound_name():
         hidden += 1
     assert not seen.hits
     assert "stays with the old tensor" in seen.notices[0]
+
+
+def test_no_gradient_is_read_to_find_a_target_while_the_program_runs(monkeypatch):
+    """Another thread may be freeing it."""
+    model, reads = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)), []
+    with watching("harm"):
+        model(torch.ones(2)).sum().backward()
+        monkeypatch.setattr(torch.nn.Parameter, "grad", property(reads.append), raising=False)
+        for value in (model[1].bias, model[1].weight[0], torch.ones(2)[0]):
+            assert get_engine().target_of(value, "some.thing", is_running=True).label == "some.thing"
+        assert get_engine().grad_target_of(model[1].bias, "bias.grad") and not reads
+        assert get_engine().target_of(torch.ones(2), "stopped") and reads
+        monkeypatch.undo()

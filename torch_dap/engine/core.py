@@ -177,9 +177,9 @@ class Engine(Session):
     def thread_in_sync(self, ident: int) -> bool:
         return self._runtime is None or self._runtime.threads.in_sync(ident)
 
-    def target_of(self, value: object, label: str) -> Target:
+    def target_of(self, value: object, label: str, is_running: bool = False) -> Target:
         """What a watch on a tensor or module follows. Raises ValueError for anything else."""
-        return self._loaded().targets.of(value, label)
+        return self._loaded().targets.of(value, label, is_running)
 
     def grad_target_of(self, tensor: object, label: str) -> Target:
         return self._loaded().targets.grad_of(tensor, label)

@@ -4,6 +4,7 @@ import secrets
 import sys
 import threading
 from collections.abc import Callable
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -42,10 +43,10 @@ def of_expression(frame: FrameType | None, text: str) -> dict[str, Any]:
 def target_of_expression(frame: FrameType | None, text: str) -> Any:
     """With no frame, the names are the main module's."""
     text = text.strip()
-    frame = frame or _main_frame()
+    is_running, frame = frame is None, frame or _main_frame()
     if text.endswith(".grad") and is_tensor(owner := evaluate(frame, text.removesuffix(".grad"))):
         return _target(get_engine().grad_target_of, owner, text)
-    target = _target(get_engine().target_of, evaluate(frame, text), text)
+    target = _target(partial(get_engine().target_of, is_running=is_running), evaluate(frame, text), text)
     if target.is_gone:
         raise UserError(f"{text} makes a new tensor, which nothing will write. Watch a tensor, or a slice of one.")
     return target

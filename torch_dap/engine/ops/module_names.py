@@ -161,14 +161,14 @@ class ModuleNames:
         storages = [memory.untyped_storage() for memory in unknown if memory is not None]
         if any(storage not in self._searched_for for storage in storages):
             self._searched_for.update(storages)
-            if not self.search(wanted):
+            if not self.search(wanted, with_gradients=True):
                 self._vain_searches += 1
                 if "torch.distributed.fsdp" in sys.modules:
                     self.search()  # Its modules hold a gathered parameter only while they run.
             return self.names_by_id()
         return names
 
-    def search(self, wanted: Sequence[object] | None = None) -> bool:
+    def search(self, wanted: Sequence[object] | None = None, with_gradients: bool = False) -> bool:
         """Takes as outermost each module with no parent that holds a wanted module, member or gradient, or any at all.
 
         Costs a pass over all objects. False when there is none.
@@ -177,13 +177,14 @@ class ModuleNames:
         children = {id(child) for module in modules for child in module.children()}
         parentless = [module for module in modules if id(module) not in children]
         self._parentless = [weakref.ref(module) for module in parentless]
-        return self._adopt(parentless, wanted)
+        return self._adopt(parentless, wanted, with_gradients)
 
-    def _adopt(self, modules: Sequence[Module], wanted: Sequence[object] | None) -> bool:
+    def _adopt(self, modules: Sequence[Module], wanted: Sequence[object] | None, with_gradients: bool = True) -> bool:
         ids, has_found = set(map(id, wanted or ())), False
         for module in modules:
             parameters = list(module.parameters())
-            held = (*module.modules(), *parameters, *module.buffers(), *(gradient_of(each) for each in parameters))
+            gradients = map(gradient_of, parameters) if with_gradients else ()
+            held = (*module.modules(), *parameters, *module.buffers(), *gradients)
             if parameters if wanted is None else ids.intersection(map(id, held)):
                 self._tree(module)
                 has_found = True
