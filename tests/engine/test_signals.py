@@ -2,6 +2,7 @@
 
 import asyncio
 import faulthandler
+import gc
 import os
 import pickle
 import signal
@@ -30,6 +31,16 @@ def handlers_are_put_back():
     signal.setitimer(signal.ITIMER_VIRTUAL, 0)
     for number, handler in before.items():
         signal.signal(number, handler)
+
+
+@pytest.fixture
+def no_code_of_other_tests():
+    """Python ignores what is raised in a finalizer, or in a callback of the collector such as Hypothesis leaves."""
+    callbacks, gc.callbacks[:] = gc.callbacks[:], []
+    gc.freeze()
+    yield
+    gc.unfreeze()
+    gc.callbacks[:] = callbacks
 
 
 def raising(kind):
@@ -69,7 +80,7 @@ class Signalling(Check):
 
 @pytest.mark.parametrize("kind", [Preempted, KeyboardInterrupt, SystemExit])
 @pytest.mark.sampled(1)
-def test_whatever_a_handler_raises_arrives_and_the_engine_still_sees(kind):
+def test_whatever_a_handler_raises_arrives_and_the_engine_still_sees(kind, no_code_of_other_tests):
     signal.signal(SIGNAL, raising(kind))
     with watching("harm") as seen:
         step = training()
