@@ -26,7 +26,7 @@ def watch_assignments(context: Context, patches: Patches) -> None:
         def assign(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
             if is_dynamo_compiling():
                 return original(owner, *args, **kwargs)
-            context = ours()
+            context = ours.value
             try:
                 if not matters(*args) or not context.is_running():
                     return original(owner, *args, **kwargs)

@@ -3,7 +3,7 @@
 from types import NoneType
 from typing import Any
 
-from torch import ScriptObject
+from torch import ScriptObject, Tensor, ones_like
 from torch.compiler import is_dynamo_compiling
 
 from ...tensors import torch_internals as internals
@@ -63,6 +63,8 @@ def hide_first_gradient(context: Context, patches: Patches) -> None:
             is_hidden = not is_dynamo_compiling() and context.plan.is_cheap and not context.plan.records_calls
             mode = pop_mode(None) if is_hidden and mode_count() == 1 and type(mode_at(0)) is Mode else None
             try:
+                if mode is not None and _is_one_loss(*args[:2]):
+                    return (ones_like(args[0][0]),)
                 return original(*args, **kwargs)
             except BaseException as error:
                 leave_out_this_frame(error)
@@ -74,3 +76,11 @@ def hide_first_gradient(context: Context, patches: Patches) -> None:
         return make_gradients
 
     patches.wrap(*internals.MAKE_GRADS, around, hides_callees=False)
+
+
+def _is_one_loss(outputs: Any = (), gradients: Any = ()) -> bool:
+    """Torch's own tests of the other cases cost more than making the gradient."""
+    if len(outputs) != 1 or len(gradients) != 1 or gradients[0] is not None or has_function_mode():
+        return False
+    (loss,) = outputs
+    return type(loss) is Tensor and loss.requires_grad and not loss.ndim and loss.is_floating_point()

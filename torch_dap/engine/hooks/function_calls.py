@@ -36,7 +36,7 @@ class FunctionCallHooks:
             try:
                 if is_dynamo_compiling():
                     return original(*args, **kwargs)
-                context, function, threads_inside = ours()
+                context, function, threads_inside = ours.value
                 if function not in context.plan.functions or get_ident() in threads_inside or not context.is_running():
                     return original(*args, **kwargs)
                 call = FunctionCall(function, list(args), kwargs)

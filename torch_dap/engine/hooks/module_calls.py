@@ -69,7 +69,7 @@ class ModuleCallHooks:
         def call_module(module: Any, /, *args: Any, **kwargs: Any) -> Any:
             if is_dynamo_compiling():
                 return original(module, *args, **kwargs)
-            caller, steady = ours()
+            caller, steady = ours.value
             if caller.is_inside:
                 outermost = None
             elif (outermost := steady.begin(module, args, kwargs)) is None:

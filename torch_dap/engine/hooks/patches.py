@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar, cast
 
 from ...tensors.torch_internals import hide_from_compiler
 
@@ -12,9 +12,15 @@ _Value = TypeVar("_Value")
 _INHERITED = object()
 
 
-def boxed(value: _Value) -> Callable[[], _Value]:
+class Box(Protocol[_Value]):
+    value: _Value
+
+
+def boxed(value: _Value) -> Box[_Value]:
     """Where compiled code builds a module, Dynamo accepts only functions in the closures of its methods."""
-    return lambda: value
+    box = cast(Box[_Value], lambda: None)
+    box.value = value
+    return box
 
 
 class Patches:
