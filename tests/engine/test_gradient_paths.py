@@ -146,6 +146,16 @@ CASES = {
         "call": "net(x)",
         "forward": "self.context = hidden = (hidden.sigmoid() * keep).sqrt()  # BLAMED",
     },
+    "the first of many calls that each replace a list of results": {
+        "call": "sum(net(x, keep if turn == 0 else 1) for turn in range(12))",
+        "forward": "self.results = [hidden := (hidden.sigmoid() * keep).sqrt()]  # BLAMED",
+    },
+    "an argument and a result with slots": {
+        "setup": "from dataclasses import make_dataclass; Box = make_dataclass('Box', ['value'], slots=True)\n"
+        "Box.__module__ = '__main__'",
+        "forward": "return Box(self.head((hidden.sigmoid() * code.value).sqrt()))  # BLAMED",
+        "call": "net(x, code=Box(keep)).value",
+    },
 }
 
 
@@ -193,10 +203,28 @@ def test_a_healthy_habit_raises_no_alarm_and_is_not_studied_in_each_step(tmp_pat
     assert (seen.hits, seen.notices) == ([], []) and 0 < len(lessons) < STEP / 4
 
 
-def test_calls_with_no_backward_do_not_keep_each_other_alive(tmp_path):
+#: What `forward` does, and the call, which may pass on `state`.
+HOLDERS = {
+    "a tensor in an attribute": ("self.extra[0] = hidden", "net(each)"),
+    "a list in an attribute": ("self.results = [hidden]", "net(each)"),
+    "an argument that is used again": ("code[0] = hidden", "net(each, code=shared)"),
+    "an argument that is returned": ("code[0] = hidden; return code", "net(each, code={})[0]"),
+    "a state that it detaches": ("return hidden + code.detach()", "(state := net(each, code=state).tanh())"),
+}
+
+
+@pytest.mark.parametrize("mode", ["train", "eval"])
+@pytest.mark.parametrize("case", HOLDERS)
+def test_calls_with_no_backward_do_not_keep_each_other_alive(tmp_path, case, mode):
     """As in a validation that lacks `no_grad`."""
-    before = "if step == STEP: inputs = [net(each := x.clone()).sum().item() * 0 or ref(each) for _ in range(30)]"
-    parts = {"setup": "from weakref import ref", "forward": "self.extra[0] = hidden", "call": "net(x) + net(x)"}
-    path = program(tmp_path, before=before + "; alive = sum(each() is not None for each in inputs)", **parts)
-    with watching("harm", check="auto"):
-        assert execute(path)["alive"] <= 3
+    forward, call = HOLDERS[case]
+    before = f"""each = x
+    if step in (STEP - 20, STEP):
+        net.{mode}()
+        inputs = [[each := x.clone(), {call}] and ref(each) for _ in range(30)]
+        alive = sum(one() is not None for one in inputs)
+        net.train()"""
+    setup = "from weakref import ref; shared, state = {}, torch.zeros(4, 4)"
+    with watching("harm", check="auto") as seen:
+        assert execute(program(tmp_path, setup=setup, before=before, forward=forward, call=call))["alive"] <= 3
+    assert not seen.notices

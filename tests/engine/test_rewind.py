@@ -326,6 +326,127 @@ def test_a_job_that_skips_its_bad_batch_ends_as_under_plain_python(tmp_path, net
     assert (seen.hits, warning.origin.line, warning.rewound) == ([], *marked(path), True)
 
 
+UNUSUAL_BACKWARDS = {
+    "after the steps of a critic": """
+model, critic = Net(), nn.Linear(2, 1)
+optimizer, critics = torch.optim.Adam(model.parameters()), torch.optim.Adam(critic.parameters())
+for x, keep in list(batches())[-10:]:
+    fake = model(x, keep)
+    for _ in range(5):
+        critics.zero_grad(), critic(fake.detach()).mean().backward(), critics.step()
+    optimizer.zero_grad(), critic(fake).mean().backward(), optimizer.step()
+""",
+    "before compiled clipping": """
+model = nn.ModuleList([nn.Linear(2, 2), Net()])
+optimizer = torch.optim.SGD(model.parameters())
+@torch.compile(backend="eager")
+def step(x, keep):
+    optimizer.zero_grad()
+    model[0](model[1](x, keep)).mean().backward()
+    nn.utils.clip_grad_norm_(model.parameters(), 1)
+    optimizer.step()
+for x, keep in batches():
+    step(x, keep)
+""",
+    "with a leaf that the call makes": """
+class Frozen(Net):
+    def forward(self, x, keep):
+        return super().forward((x * 1).requires_grad_(), keep)
+model = Frozen()
+optimizer = torch.optim.Adam(model.parameters())
+for x, keep in batches():
+    optimizer.zero_grad()
+    (loss := model(x, keep).mean()).backward()
+    if all(each.grad.isfinite().all() for each in model.parameters()):
+        optimizer.step()
+""",
+    "with the optimizer inside it": """
+model = Net()
+optimizers = {each: torch.optim.Adam([each]) for each in model.parameters()}
+def update(parameter):
+    optimizers[parameter].step(), optimizers[parameter].zero_grad()
+for each in model.parameters():
+    each.register_post_accumulate_grad_hook(update)
+for x, keep in batches():
+    model(x, keep).mean().backward()
+""",
+}
+
+
+@pytest.mark.parametrize("name", UNUSUAL_BACKWARDS)
+def test_a_late_fault_in_an_unusual_backward_gets_its_line(tmp_path, name):
+    path, seen = late(tmp_path, BACKWARD + UNUSUAL_BACKWARDS[name])
+    first = (seen.hits or [each for each in seen.warnings if each.rule == "step-skipped"])[0]
+    assert first.step >= LATE and first.origin and first.origin.line in marked(path), first.message
+    assert ["stays watched" in each for each in seen.notices] == [True] * ("inside" in name)
+
+
+def test_a_buffer_that_is_written_through_data_has_its_old_value_in_the_rerun(tmp_path):
+    body = f"""
+class Net(Base):
+    def forward(self, x, keep):
+        self.count.data.add_(1)
+        return self.head(x) / (self.count - {LATE + 1})  # ORIGIN
+model = Net()
+model.register_buffer("count", torch.zeros(()))
+train(model)
+"""
+    path, seen = late(tmp_path, body)
+    assert (seen.hits[0].origin.line, seen.variables["model"].count) == (*marked(path), LATE + 2)
+
+
+def test_draws_that_were_not_kept_are_not_put_down_to_the_hardware_and_are_kept_from_then_on(tmp_path):
+    body = """
+import random
+class Net(Base):
+    def forward(self, x, keep):
+        if keep.min() == 0 and random.random() == fatal:
+            return self.head(x) / 0 * 0  # ORIGIN
+        return self.head(x)
+random.seed(0)
+fatal, model = random.random(), Net()
+optimizer = torch.optim.Adam(model.parameters())
+for x, keep in [*batches(), *list(batches())[-2:]]:
+    random.seed(0), optimizer.zero_grad()
+    model(x, keep).mean().backward()
+    if all(each.grad.isfinite().all() for each in model.head.parameters()):
+        optimizer.step()
+"""
+    path, seen = late(tmp_path, body)
+    first, second = (each for each in seen.warnings if each.rule == "step-skipped")
+    assert "with other random numbers" in first.message and second.origin.line in marked(path)
+
+
+def test_a_learning_rate_that_turns_nan_is_named_as_a_number(tmp_path):
+    body = f"""
+model = nn.Linear(4, 1)
+optimizer = torch.optim.AdamW(model.parameters())
+schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1.0 if step < {LATE} else math.nan)
+for x, _ in batches():
+    optimizer.zero_grad(), model(x).mean().backward(), optimizer.step(), schedule.step()
+"""
+    assert "a Python number that is NaN" in late(tmp_path, body)[1].hits[0].message
+
+
+def test_a_rewind_puts_back_what_a_parameters_hook_and_another_file_have_counted(tmp_path, monkeypatch):
+    (tmp_path / "meters.py").write_text("calls = 0")
+    monkeypatch.syspath_prepend(tmp_path)
+    body = """
+import meters, sys
+del sys.modules["meters"]
+class Counting(Net):
+    def forward(self, x, keep):
+        meters.calls += 1
+        return super().forward(x, keep)
+model, norms = Counting(), []
+model.head.weight.register_hook(lambda gradient: norms.append(gradient.norm()))
+train(model, optimizer=torch.optim.SGD(model.head.parameters()))
+"""
+    _, seen = late(tmp_path, BACKWARD + body)
+    assert seen.hits[0].rewound
+    assert (seen.variables["meters"].calls, len(seen.variables["norms"])) == (LATE + 2, LATE + 2)
+
+
 def test_another_models_old_gradients_are_not_blamed_on_this_backward(tmp_path):
     body = """
 class Net(Base):

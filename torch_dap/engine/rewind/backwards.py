@@ -114,8 +114,11 @@ class BackwardWatcher:
     def release(self, backward: Backward, graph: Graph | None) -> None:
         """Backward has freed what the calls saved, so their inputs go too."""
         state, calls = backward.state, self._watcher.calls_of(backward.state)
-        for call in graph.calls_that_ran() if graph else ():
-            calls.live.drop(call)
+        if graph is not None:
+            for call in graph.reached:
+                call.awaits_backward = False
+            for call in graph.calls_that_ran():
+                calls.live.drop(call)
         if backward.accumulates and calls.under_gradients is not None and state.call is None:
             calls.under_gradients = None
             if state.log is not None and not self._context.plan.keeps_step:

@@ -16,6 +16,7 @@ from ...tensors.values import PLAIN_TYPES
 from ..base.stacks import Stack
 from ..ops.finite import all_finite
 from ..ops.spans import Layouts
+from .held_graphs import Allowance
 from .state.snapshot import Path, Snapshot, follow
 
 #: Tensors that a call overwrites are copied before each call, up to this size in all. A larger one is a cache or a
@@ -48,6 +49,8 @@ class Callee:
         self.buffers: dict[Path, None] = {}
         #: Where the program leaves tensors for it that gradients flow on through, as `functional_call` does.
         self.entrances: dict[Path, None] = {}
+        #: If what is kept of its calls holds graphs.
+        self.allowance: Allowance | None = None
         self.uses_other_generators = False
         self.updates_weights = False
         self.is_data_parallel = False
@@ -117,6 +120,13 @@ class Callee:
         self.lessons += 1
         self.is_data_parallel |= any(isinstance(each.thing, DistributedDataParallel) for each in snapshot.entries)
         self.obstacle = self.obstacle or _obstacle_in(snapshot)
+
+    def copy_buffers(self, target: Any, snapshot: Snapshot) -> None:
+        """So that `learn_after` can tell which have been written."""
+        if self.lessons <= _LESSONS_FOR_BUFFERS and not internals.in_transform():
+            buffers = ((each, path) for each, path, _ in snapshot.tensors if path[-2:-1] == ("_buffers",))
+            others = (each for each, path in buffers if not _is_running_statistic(target, path))
+            snapshot.copy_values(others, _MOST_BYTES_COPIED)
 
     def learn_reach(self, snapshot: Snapshot, first_live_node: int) -> None:
         self.module_ids = {id(each.thing) for each in snapshot.entries if isinstance(each.thing, Module)}

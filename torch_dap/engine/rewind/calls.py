@@ -12,6 +12,7 @@ from ...tensors.torch_internals import next_sequence_number, sequence_number_of,
 from ...tensors.values import unwrapped
 from ..base.stacks import Site
 from .callees import Callee
+from .held_graphs import Allowance, ignores_some, leaves_graph_in, replaces_graph_in
 from .state.environment import Environment
 from .state.objects import ATOMS, Contents, contents_of, tensors_under
 from .state.snapshot import Snapshot, follow
@@ -33,6 +34,10 @@ class KeptCall:
     has_bad_read = False
     #: The gradient of its one result goes to its thread's `GradientKeeper`.
     has_keeper = False
+    #: No backward that frees its graph has come to it.
+    awaits_backward = True
+    #: A rerun has drawn from a generator whose state was not kept.
+    lacks_draws = False
     #: How many times it has called `backward`.
     backwards = 0
     #: Of the objects among the arguments, if there are any.
@@ -88,6 +93,7 @@ class KeptCall:
             self._given = self.argument_objects or Snapshot(values, foreign_depth=0)
             callee.learn_before(self._whole, self.inputs)
             callee.learn_before(self._given, [])
+            callee.copy_buffers(self.target, self._whole)
             callee.learn_reach(self._whole, first_live_node)
         self.environment = Environment(callee.devices, learns or callee.uses_other_generators)
         if callee.changes:
@@ -122,6 +128,7 @@ class KeptCall:
 
     def end(self, result: Any) -> list[Tensor]:
         """Returns its outputs."""
+        is_lesson = self._whole is not None
         self.learn()
         outputs = self.outputs_of(result, self.earlier_contents())
         self.note_edges(outputs)
@@ -131,7 +138,18 @@ class KeptCall:
                 if isinstance(value, Tensor) and value.grad_fn is not None and _was_replaced(value, self.before, key):
                     contents[key] = cut = value.detach()
                     self.lost_edges = {**self.lost_edges, id(cut): edge_of(value)}
+        if is_lesson and self.edges and self.callee.allowance is None and self._holds_a_graph(outputs):
+            self.callee.allowance = Allowance()
         return outputs
+
+    def _holds_a_graph(self, outputs: list[Tensor]) -> bool:
+        """Whether to keep it is to keep its own graph, or one that its own does not lead to."""
+        arguments = self.argument_objects.entries if self.argument_objects else ()
+        return (
+            leaves_graph_in((entry.thing, entry.contents) for entry in arguments)
+            or replaces_graph_in(self.before)
+            or ignores_some(self.sources, outputs, self.first_node)
+        )
 
     def earlier_contents(self) -> list[tuple[Any, Contents]]:
         """The objects in which it may leave something, with what they held before it."""
@@ -197,7 +215,7 @@ class LiveCalls:
     """One thread's calls that a backward can still reach, oldest first."""
 
     def __init__(self) -> None:
-        #: With its token. One that holds next to nothing may go without, and outlive its graph by two steps.
+        #: With its token. One that holds next to nothing may go without, and outlive its graph by some steps.
         self.calls: dict[KeptCall, weakref.ref[_Token] | None] = {}
 
     def __iter__(self) -> Iterator[KeptCall]:

@@ -174,6 +174,8 @@ class Rerun:
         # It may zero their gradients by a way that no snapshot follows.
         for optimizer in self._context.update_counts.optimizers():
             tensors += (each for group in optimizer.param_groups for each in group["params"])
+        now.append(Snapshot(dict(enumerate(filter(None, map(internals.hooks_of, tensors)))), foreign_depth=1))
+        tensors += (each for each, _, _ in now[-1].tensors)
         for tensor in {id(each): each for each in tensors}.values():
             undo.callback(TensorState(tensor).restore)
         for snapshot in now:
@@ -181,7 +183,10 @@ class Rerun:
         for thing, contents in call.earlier_contents():
             undo.callback(put_back, thing, contents_of(thing) or {})
             put_back(thing, contents)
-        undo.callback(Environment(call.callee.devices, with_others=True).restore_generators)
+        present = Environment(call.callee.devices, with_others=True)
+        undo.callback(present.restore_generators)
+        if not call.environment.has_others:
+            undo.callback(lambda: setattr(call, "lacks_draws", present.others_have_drawn))
         undo.callback(self._guard.undo)
         if isinstance(call.target, Module) and call.target.training != call.is_training:
             for module in call.target.modules():

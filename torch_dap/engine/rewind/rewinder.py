@@ -37,6 +37,10 @@ _NOT_WHEN_EAGER = (
     "and did not when it ran again eagerly on the same inputs. That points to the compiler, a kernel or the hardware. "
     "With TORCH_COMPILE_DISABLE=1 you can tell whether it is the compiler"
 )
+_OTHER_NUMBERS = (
+    "and did not when it ran again with other random numbers. It had not been seen to draw from Python's or NumPy's "
+    "generator, so their state was not kept. From now on it is"
+)
 _NOT_AGAIN = (
     "and did not when it ran again on the same inputs. That points to a kernel that is not deterministic, memory "
     "that was never written, state that is outside the module or has changed since, or the hardware"
@@ -246,6 +250,7 @@ class Rewinder:
                 return self._attempt(state, call, then, seed, True, on_other_draws, prepare)
             return False, f"it raised {type(error).__name__}: {str(error).partition(chr(10))[0]}"
         call.seed = seed if is_done else call.seed
+        call.callee.uses_other_generators |= call.lacks_draws
         if call.has_compiled and rerun.has_drawn:
             on_other_draws(call)
         return is_done, None
@@ -276,7 +281,7 @@ class Rewinder:
 
     def _give_up(self, call: KeptCall, tensors: list[Tensor], phase: str, obstacle: str | None) -> None:
         name = call.callee.name if phase == "forward" else f"the backward of {call.callee.name}"
-        why = _NOT_WHEN_EAGER if call.has_compiled else _NOT_AGAIN
+        why = _OTHER_NUMBERS if call.lacks_draws else _NOT_WHEN_EAGER if call.has_compiled else _NOT_AGAIN
         why = f"and could not be run again, because {obstacle}" if obstacle else why
         call.callee.obstacle = call.callee.obstacle or obstacle
         cause, is_shared = f"{name} made it, {why}", self.is_data_parallel

@@ -19,6 +19,9 @@ class UpdateWatcher:
 
     def before_update(self, update: Update) -> None:
         state = update.state
+        if state.backward_frame is not None:
+            for call in self._watcher.calls_of(state).live:
+                call.callee.obstacle = call.callee.obstacle or "an optimizer changes weights during its backward"
         if state.call is not None:
             self._watcher.dissolve(state)
         if state.call is not None:
@@ -33,6 +36,8 @@ class UpdateWatcher:
         """Whether the weights may now be changed with the mode off."""
         context = self._context
         if not context.plan.is_cheap or self._updates.is_doubtful or update.state.mode is None:
+            return False
+        if any(isinstance(rate, float) and not math.isfinite(rate) for rate in _rates_of(update)):
             return False
         if context.marks:
             with context.shield():
@@ -63,3 +68,7 @@ class UpdateWatcher:
                     run_as_if_at(site, context.emit, ("settled", update), {})
 
         self._watcher.test(state, flags, answer, [], always=False)
+
+
+def _rates_of(update: Update) -> list[object]:
+    return [group.get("lr") for group in update.optimizer.param_groups]

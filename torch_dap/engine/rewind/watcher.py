@@ -30,6 +30,8 @@ _UPDATES_IN_A_STEP = FIRST_STEPS
 _CALLS_IN_A_STEP = 1000
 #: Of one callee in a later step that is watched in full, which may hold a whole validation.
 _CALLS_IN_A_LATER_STEP = 8
+#: How many steps a call is kept. Its backward may come late, as a generator's does after the steps of its critic.
+_STEPS_KEPT, _STEPS_KEPT_FOR_BACKWARD = 2, 16
 
 
 class ThreadCalls:
@@ -91,7 +93,8 @@ class Watcher:
             calls.has_updated = calls.has_nan = False
             calls.under_gradients = None
             for call in calls.live:
-                if call.step < step - 2:
+                may_wait = call.awaits_backward and not (call.is_watched or call.callee.allowance)
+                if call.step < step - (_STEPS_KEPT_FOR_BACKWARD if may_wait else _STEPS_KEPT):
                     calls.live.drop(call)
         if state.log is not None:
             state.log.begin_step(list(calls.live) if calls else [])
@@ -125,6 +128,9 @@ class Watcher:
             kept.begin(torch.is_grad_enabled(), context.history.first_live_node)
             kept.step, kept.outer, kept.has_compiled = context.session.step, outer, callee.is_compiled
             kept.is_watched = not callee.is_compiled and self._must_watch(state, kept, is_wanted)
+            if callee.allowance and kept.environment.has_grad:
+                for old in callee.allowance.admit(kept, context.history.first_live_node):
+                    calls.live.drop(old)
             self.has_device |= bool(callee.devices)
             if callee.devices and not kept.is_watched:
                 self.on_unwatched_device_call()

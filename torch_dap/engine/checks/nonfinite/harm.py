@@ -231,17 +231,18 @@ class HarmFinder:
         )
         if all_finite(suspects):
             return None
-        found = []
+        found, unexplained = [], None
         for position, tensor in enumerate(tensors):
             provenances = self._store.provenances_of(tensor)
             if worst := blame.worst(provenances, excuses_scaled=excuses_scaled):
                 found.append((position, *worst))
             elif provenances:
                 self._overflow = next(iter(provenances.items()))
-            elif kinds := kinds_of(tensor):
-                return position, kinds & -kinds, None
+            elif unexplained is None and (kinds := kinds_of(tensor)):
+                unexplained = (position, kinds & -kinds, None)
+        # Unwatched code may have spread a value whose line is known, as compiled clipping does.
         blamed = blame.first_to_blame(provenance for _, _, provenance in found)
-        return next((each for each in found if each[2] is blamed), None)
+        return next((each for each in found if each[2] is blamed), unexplained)
 
     def _holds_only_a_mask(self, parameter: Tensor) -> bool:
         provenances = self._store.provenances_of(parameter) if self._store.knows(parameter) else {}

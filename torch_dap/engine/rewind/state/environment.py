@@ -38,6 +38,10 @@ class Environment:
         return made
 
     @property
+    def has_others(self) -> bool:
+        return bool(self._others)
+
+    @property
     def others_have_drawn(self) -> bool:
         return any(differs(contents_of(generator) or {}, state) for generator, state in self._others)
 

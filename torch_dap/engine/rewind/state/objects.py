@@ -8,13 +8,13 @@ from collections import OrderedDict, deque
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache, partial
-from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from ...base.stacks import OWN_PACKAGES, Author, author_of
+from ...base.stacks import OWN_PACKAGES, Author, author_of, is_users_file
 
 #: A shallow copy of what an object holds, by attribute, key or position.
 Contents = dict[Any, Any]
@@ -45,7 +45,7 @@ def contents_of(thing: Any) -> Contents | None:
         return {name: inspect.getattr_static(thing, name, None) for name in _names_used_by_calls(thing)}
     if (value := _value_of(thing)) is not None:
         return {_VALUE: value}
-    if _is_plain(thing) and isinstance(attributes := _attributes_of(thing), dict):
+    if _is_plain(thing) and (attributes := _all_attributes_of(thing)) is not None:
         return {**attributes, "__class__": type(thing)}
     return None
 
@@ -78,13 +78,24 @@ def put_back(thing: Any, then: Contents) -> None:
         for name, value in then.items():
             if name in cells:
                 cells[name].cell_contents = value
+            elif "." in name:
+                module, attribute = name.split(".")
+                setattr(then[module], attribute, value)
             else:
                 thing.__globals__[name] = value
     elif isinstance(thing, type):
         for name in (name for name, value in then.items() if now[name] is not value):
             type.__setattr__(thing, name, then[name])
     elif not isinstance(thing, tuple | MethodType | partial):
-        _put_items(_attributes_of(thing), now, then)
+        slots = _slots_of(cast("Any", type(thing)))
+        for name, slot in slots.items():
+            if name in then:
+                slot.__set__(thing, then[name])
+            elif name in now:
+                slot.__delete__(thing)
+        if (attributes := _attributes_of(thing)) is not None:
+            now, then = ({key: each[key] for key in each if key not in slots} for each in (now, then))
+            _put_items(attributes, now, then)
 
 
 def is_foreign(thing: object) -> bool:
@@ -103,7 +114,7 @@ def tensors_under(value: Any, depth: int = 6) -> Iterator[Tensor]:
         elif isinstance(value, dict):
             items = dict.values(value)
         elif not isinstance(value, torch.nn.Module) and _is_plain(value):
-            items = (_attributes_of(value) or {}).values()
+            items = (_all_attributes_of(value) or {}).values()
         for item in items:
             yield from tensors_under(item, depth - 1)
 
@@ -113,6 +124,24 @@ def _attributes_of(thing: object) -> Any:
         return object.__getattribute__(thing, "__dict__")
     except AttributeError:
         return None
+
+
+def _all_attributes_of(thing: object) -> Contents | None:
+    attributes, slots = _attributes_of(thing), _slots_of(cast("Any", type(thing)))
+    if not slots:
+        return attributes if isinstance(attributes, dict) else None
+    attributes = dict(attributes or {})
+    for name, slot in slots.items():
+        with suppress(AttributeError):  # Not assigned yet.
+            attributes[name] = slot.__get__(thing)
+    return attributes
+
+
+@lru_cache(maxsize=2048)
+def _slots_of(kind: type) -> dict[str, MemberDescriptorType]:
+    """Only those that Python code has declared. A member of a type in C may be made anew for each read."""
+    declaring = (base for base in kind.__mro__ if "__slots__" in vars(base) and _makes_plain_objects(base))
+    return {name: each for base in declaring for name, each in vars(base).items() if type(each) is MemberDescriptorType}
 
 
 def _put_items(items: dict[Any, Any], now: Contents, then: Contents) -> None:
@@ -128,6 +157,10 @@ def _variables_of(function: FunctionType) -> Contents:
     variables = {
         name: function.__globals__[name] for name in _globals_in(function.__code__) & function.__globals__.keys()
     }
+    for name, module in list(variables.items()):
+        if type(module) is ModuleType and (file := vars(module).get("__file__")) and is_users_file(file):
+            used = _names_in(function.__code__) & vars(module).keys()
+            variables |= {f"{name}.{each}": vars(module)[each] for each in used}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # Not assigned yet.
             variables[name] = cell.cell_contents
@@ -147,6 +180,11 @@ def _globals_in(code: CodeType) -> frozenset[str]:
     return frozenset(each.argval for each in instructions if each.opname in ("LOAD_GLOBAL", "STORE_GLOBAL"))
 
 
+@lru_cache(maxsize=2048)
+def _names_in(code: CodeType) -> frozenset[str]:
+    return frozenset(name for inner in _codes_in(code) for name in inner.co_names)
+
+
 @lru_cache(maxsize=512)
 def _names_used_by_calls(kind: type) -> tuple[str, ...]:
     """The user's own methods and class attributes that calling an instance can come to."""
@@ -157,7 +195,7 @@ def _names_used_by_calls(kind: type) -> tuple[str, ...]:
         if name in own and name not in found:
             found.append(name)
             if isinstance(function := inspect.unwrap(own[name]), FunctionType):
-                pending += (used for code in _codes_in(function.__code__) for used in code.co_names)
+                pending += sorted(_names_in(function.__code__))
     return tuple(found)
 
 

@@ -1,14 +1,16 @@
 """A record of all the objects under some roots, to find what a call has changed and to undo it."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ....tensors import torch_internals as internals
 from ....tensors.values import PLAIN_TYPES, gradient_of
+from ...ops.finite import memory_of
 from .objects import ATOMS, Contents, contents_of, differs, is_foreign, put_back
 
 #: The keys that lead from a root to an object.
@@ -23,7 +25,7 @@ class Entry:
 
 
 class Snapshot:
-    """It copies no tensor's values. `foreign_depth` is how many objects of installed packages it passes through."""
+    """`foreign_depth` is how many objects of installed packages it passes through."""
 
     def __init__(self, root: object, foreign_depth: int, most: int = 500_000) -> None:
         self.entries: list[Entry] = []
@@ -31,6 +33,7 @@ class Snapshot:
         #: The way to an iterator or an open file, which cannot be put back.
         self.iterator: Path | None = None
         self.is_whole = True
+        self._bytes: dict[int, Tensor] = {}
         seen = set()
         pending: deque[tuple[Any, Path, int]] = deque([(root, (), foreign_depth)])
         while pending:
@@ -54,8 +57,20 @@ class Snapshot:
     def changed(self) -> Iterator[Entry]:
         return (entry for entry in self.entries if differs(contents_of(entry.thing) or {}, entry.contents))
 
+    def copy_values(self, tensors: Iterable[Tensor], room: int) -> None:
+        """A write through `.data` counts no version. Of these, as far as there is room, `written` then knows too."""
+        for tensor in tensors:
+            if (values := _bytes_of(tensor)) is not None and len(values) <= room:
+                room -= len(values)
+                self._bytes[id(tensor)] = values.clone()
+
     def written(self) -> Iterator[tuple[Tensor, Path]]:
-        return ((tensor, path) for tensor, path, version in self.tensors if internals.version_of(tensor) != version)
+        for tensor, path, version in self.tensors:
+            then = self._bytes.get(id(tensor))
+            now = None if then is None else _bytes_of(tensor)
+            is_other = now is not None and then is not None and (now.device != then.device or not now.equal(then))
+            if is_other or internals.version_of(tensor) != version:
+                yield tensor, path
 
     def restore(self) -> None:
         for entry in self.entries:
@@ -85,6 +100,12 @@ class TensorState:
         if self._version is not None and internals.version_of(tensor) != self._version:
             internals.set_version(tensor, self._version)
         put_back(vars(tensor), self._attributes)
+
+
+def _bytes_of(tensor: Tensor) -> Tensor | None:
+    if type(tensor) is not Tensor or memory_of(tensor) is not tensor:
+        return None
+    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
 
 
 def follow(root: object, path: Path) -> Any:
