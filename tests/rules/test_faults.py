@@ -171,6 +171,32 @@ FAULTS = {
             "a root mean square": "(model(x) - target).square().mean().sqrt()",
         }.items()
     },
+    **{
+        f"loss-broadcast in a target {name}": f"""
+            reward, old = torch.randn(12, 1), copy.deepcopy(model)
+            def loss():
+                with torch.no_grad():
+                    best = old(x).max(1).values
+                    goal = {goal}  # ORIGIN
+                value = model(x).gather(1, y[:, None])
+                return {error}
+            fit(Adam(model.parameters()), loss)
+            """
+        for name, goal, error in [
+            ("that is subtracted", "reward + 0.9 * best", "(value - goal).pow(2).mean()"),
+            ("for smooth_l1_loss", "reward + 0.9 * best", "F.smooth_l1_loss(value, goal)"),
+            ("for l1_loss", "reward + (reward > 0) * best", "F.l1_loss(value[:, 0], goal)"),
+            ("with unsqueezed rewards", "target.unsqueeze(1) + 0.9 * best", "nn.MSELoss()(value, goal)"),
+            ("that weights a policy", "best - reward", "-(value * (goal - goal.mean()) / goal.std()).mean()"),
+        ]
+    },
+    "loss-broadcast in a target that is detached afterwards": """
+        reward = torch.randn(12, 1)
+        def loss():
+            goal = reward + 0.9 * model(x + 1).max(1).values  # ORIGIN
+            return F.huber_loss(model(x)[:, :1], goal.detach())
+        fit(Adam(model.parameters()), loss)
+        """,
     "samples-mixed by a view of the last states": """
         class Reader(nn.Module):
             def __init__(self):

@@ -151,6 +151,30 @@ PRACTICES = {
         model = mlp(out=1)
         fit(Adam(model.parameters()), lambda: (model(x) - target).abs().min(1).values.mean())
         """,
+    **{
+        f"pairs of data as {name}": f"""
+            model, column = mlp(out={out}), torch.randn(12, 1)
+            def loss():
+                scores, pairs = model(x), column - target
+                return {error}
+            fit(Adam(model.parameters()), loss)
+            """
+        for name, out, error in [
+            ("targets for pairs of predictions", 1, "F.mse_loss(scores - scores.T, pairs)"),
+            ("targets for one prediction after the other", 1, "(pairs - scores + scores.T).square().mean()"),
+            ("signs in a ranking loss", 1, "F.softplus(pairs.sign() * (scores - scores[:, 0])).mean()"),
+            ("soft labels in a contrastive loss", 4, "F.cross_entropy(scores @ scores.T, (-pairs.abs()).softmax(1))"),
+            ("a kernel", 1, "((-pairs.square()).exp() * (scores - column).square()).mean()"),
+            ("a rational kernel", 1, "((scores - column).square() / (1 + pairs * pairs)).mean()"),
+            ("weights for pairwise errors", 1, "(pairs * (scores - target)).square().mean()"),
+            ("a bandwidth", 1, "F.mse_loss(scores, column) / pairs.abs().mean() + pairs.mean()"),
+            ("risk sets", 1, "(((pairs <= 0) * scores[:, 0].exp()).sum(1).log1p() - scores[:, 0]).mean()"),
+            ("a baseline from the other samples", 1, "((column - column[:, 0]) * scores).mean()"),
+            ("a baseline from other draws", 1, "((x[:, 1][:, None] - target) * scores).mean()"),
+            ("targets for as many quantiles as samples", 12, "F.smooth_l1_loss(scores, column + 0.9 * target)"),
+            ("targets for pairs of quantiles", 12, "(pairs[:, None] - scores[..., None]).abs().mean()"),
+        ]
+    },
     "a batch as large as the number of outputs": """
         model = mlp(out=12)
         fit(Adam(model.parameters()), lambda: (model(x) - model(x).mean(1, keepdim=True) - target).square().mean())

@@ -2,10 +2,12 @@
 
 A tensor of shape `[N, 1]` meets one of shape `[N]` in one of torch's losses, such as `mse_loss`. Or they meet in
 arithmetic where only one of them needs a gradient, and the `[N, N]` result goes through elementwise operations into a
-mean or a sum in the loss.
+mean or a sum in the loss. Or neither needs a gradient, as in `reward + gamma * next_value`, and plain arithmetic takes
+the table to one prediction for each sample.
 
-It is quiet where the column was made on purpose, by `unsqueeze`, `None` or a view, where both sides are learnt, as in a
-ranking loss, and where the table meets another table, as pairwise distances do.
+It is quiet where both sides are learnt, as in a ranking loss, where the table meets another table, as pairwise
+distances do, and about pairwise weights, such as a kernel's. A column that was made by `unsqueeze`, `None` or a view
+counts as meant, unless one of torch's losses has to broadcast because of it.
 
 Example:
     predictions = model(inputs)  # [N, 1]
@@ -16,7 +18,7 @@ Fix: Squeeze the column, so that both sides have the same shape.
 
 from dataclasses import dataclass, replace
 
-from torch import Tensor
+from torch import Tensor, strided
 
 from .....tensors.torch_internals import base_of
 from ....base.stacks import Site
@@ -24,7 +26,7 @@ from ....ops.operation import Operation
 from ....ops.table import tensors_in
 from ....ops.training import Backward
 from ..observed.program import Observed
-from ..observed.tables import Labels
+from ..observed.tables import Labels, storage_of
 from ..rule import SilentRule
 
 _ARITHMETIC = ("add", "sub", "rsub", "mul", "div")
@@ -38,6 +40,11 @@ class _Table:
     size: int
     #: It has been summed up into one number.
     reduced_at: Site | None = None
+    #: Neither side needed a gradient, as with a target.
+    is_data: bool = False
+    has_made_column: bool = False
+    #: For data, the axis of the predictions that it has met.
+    learnt_axis: int | None = None
 
 
 class LossBroadcast(SilentRule):
@@ -83,14 +90,17 @@ class LossBroadcast(SilentRule):
         if size < 2 or not (operation.name in _ARITHMETIC or operation.name in _LOSSES):
             return None
         if all(each.shape == (size, size) for each in inputs):  # Torch's losses expand both sides first.
-            are_expanded = {each.stride().index(0) if 0 in each.stride() else None for each in inputs} == {0, 1}
-            if are_expanded and any(place.function in _LOSSES for place in operation.stack.places[:1]):
+            if {_axis_of(each, size) for each in inputs} == {0, 1} and _is_in_a_loss(operation):
                 return _Table(operation.site, size, operation.site if result.numel() == 1 else None)
             return None
         row, column = sorted(inputs, key=Tensor.dim)
-        if (row.shape, column.shape) != ((size,), (size, 1)) or row.requires_grad == column.requires_grad:
+        if (row.shape, column.shape) != ((size,), (size, 1)) or (row.requires_grad and column.requires_grad):
             return None
-        return None if self._is_made_column(column) else _Table(operation.site, size)
+        if row.requires_grad or column.requires_grad:
+            return None if self._is_made_column(column) else _Table(operation.site, size)
+        if storage_of(row) is storage_of(column):  # All pairs of one quantity.
+            return None
+        return _Table(operation.site, size, is_data=True, has_made_column=self._is_made_column(column))
 
     def _is_made_column(self, tensor: Tensor) -> bool:
         if tensor.dim() != 2 or tensor.shape[1] != 1:
@@ -102,10 +112,42 @@ class LossBroadcast(SilentRule):
         found = {table for label in labels for table in label or ()}
         tables = {table for table in found if table.reduced_at}
         for table in found - tables:
-            square = (table.size, table.size)
-            meets_another = any(each.shape == square and not label for each, label in zip(inputs, labels, strict=True))
-            if operation.name in ("mean", "sum") and result.numel() == 1:
-                tables.add(replace(table, reduced_at=operation.site))
-            elif (operation.info.is_pointwise or operation.name in _COPIES) and not meets_another:
-                tables.add(table)
+            is_loss = _is_in_a_loss(operation)
+            squares = [
+                label or frozenset()
+                for each, label in zip(inputs, labels, strict=True)
+                if each.shape == (table.size, table.size) and not (is_loss and _axis_of(each, table.size) is not None)
+            ]
+            if not all(any(other.is_data == table.is_data for other in label) for label in squares):
+                continue  # It meets another table.
+            passed = _with_predictions(table, operation, inputs, len(squares)) if table.is_data else table
+            if passed and operation.name in ("mean", "sum", *_LOSSES) and result.numel() == 1:
+                tables.add(replace(passed, reduced_at=operation.site))
+            elif passed and (operation.info.is_pointwise or operation.name in (*_COPIES, *_LOSSES)):
+                tables.add(passed)
         return tables
+
+
+def _with_predictions(table: _Table, operation: Operation, inputs: list[Tensor], squares: int) -> _Table | None:
+    """What a table of data is after this operation. None once it shows that the pairs are meant."""
+    axes = {table.learnt_axis, *(_axis_of(each, table.size) for each in inputs if each.requires_grad)} - {None}
+    if table.learnt_axis is not None:
+        return table if len(axes) == 1 else None
+    is_loss = _is_in_a_loss(operation)
+    # Any other function of the pairs, such as a square or a sign, makes weights or a mask.
+    is_plain = operation.name in (*_ARITHMETIC, *_COPIES, "neg") and not (operation.name == "mul" and squares > 1)
+    if not axes:
+        return table if is_plain else None
+    is_paired = len(axes) == 1 and (is_loss or (is_plain and not table.has_made_column))
+    return replace(table, learnt_axis=axes.pop()) if is_paired else None
+
+
+def _axis_of(tensor: Tensor, size: int) -> int | None:
+    """0 for a column and 1 for a row, even if it has been expanded."""
+    if tensor.shape == (size, size) and tensor.layout is strided:
+        return 1 - tensor.stride().index(0) if tensor.stride().count(0) == 1 else None
+    return 0 if tensor.shape == (size, 1) else 1 if tensor.shape in ((size,), (1, size)) else None
+
+
+def _is_in_a_loss(operation: Operation) -> bool:
+    return any(place.function in _LOSSES for place in operation.stack.places[:1])
