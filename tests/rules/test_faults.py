@@ -69,6 +69,32 @@ FAULTS = {
         model = copy.deepcopy(model)
         fit(optimizer)
         """,
+    **{
+        f"never-updated when the model is {name}": f"""
+            optimizer = Adam(model.parameters())  # ORIGIN
+            for step in range({at} + 8):
+                if step == {at}:
+                    model = copy.deepcopy(model)
+                {clearing}
+                loss().backward()
+                optimizer.step()
+            """
+        for name, at, clearing in [
+            ("copied early", 5, "optimizer.zero_grad()"),
+            ("copied late", 40, "optimizer.zero_grad()"),
+            ("copied, and its old gradients stay", 40, "model.zero_grad()"),
+            ("copied, and its old gradients are zeros", 40, "optimizer.zero_grad(set_to_none=False)"),
+        ]
+    },
+    "never-updated when one of two models is copied": """
+        critic = nn.Linear(3, 1)
+        first = Adam(critic.parameters())
+        second = Adam(model.parameters())  # ORIGIN
+        for step in range(48):
+            model = copy.deepcopy(model) if step == 40 else model
+            fit(first, lambda: critic(model(x).detach()).square().mean(), steps=1)
+            fit(second, lambda: -critic(model(x)).mean(), steps=1)
+        """,
     "never-updated when the head is replaced late": """
         optimizer = Adam(model.parameters())
         model[3] = nn.Linear(8, 3)  # ORIGIN

@@ -96,6 +96,47 @@ PRACTICES = {
         model.teacher = [copy.deepcopy(model)]
         fit(Adam(model.parameters()), lambda: F.mse_loss(model(x), model.teacher[0](x + 1)))
         """,
+    **{
+        f"a late copy {name}": f"""
+            optimizer = Adam(model.parameters())
+            fit(optimizer, steps=32)
+            twin = copy.deepcopy(model)
+            pairs = list(zip(model.parameters(), twin.parameters()))
+            for step in range(12):
+                twin.zero_grad()
+                F.cross_entropy(twin(x + step), y).backward()
+                {then}
+            """
+        for name, then in {
+            "whose gradients are handed over": "[setattr(a, 'grad', b.grad) for a, b in pairs]; optimizer.step()",
+            "whose gradients are copied in": "[a.grad.data.copy_(b.grad) for a, b in pairs]; optimizer.step()",
+            "that is updated by hand": "[b.data.sub_(b.grad) for _, b in pairs]; optimizer.step()",
+            "that is only studied": "twin[0].weight.grad.norm().item()",
+            "that is studied while training goes on": "fit(optimizer, steps=1)",
+            "that gives targets": "fit(optimizer, lambda: F.mse_loss(model(x), twin(x + 1)), steps=1)",
+            "that gets an optimizer": "step or (own := Adam(twin.parameters())); own.step(); optimizer.step()",
+        }.items()
+    },
+    "a copy for each task": """
+        optimizer = Adam(model.parameters())
+        fit(optimizer, steps=32)
+        for _ in range(12):
+            twin = copy.deepcopy(model)
+            F.cross_entropy(twin(x), y).backward()
+            for own, other in zip(model.parameters(), twin.parameters()):
+                own.grad = other.grad
+            optimizer.step()
+            optimizer.zero_grad()
+        """,
+    "a generator that rests while its critic meets a new fixed network": """
+        critic, features = nn.Linear(3, 1), nn.Linear(5, 3)
+        first, second = Adam(model.parameters()), Adam(critic.parameters())
+        fit(first, steps=32)
+        first.zero_grad()
+        for _ in range(12):
+            fit(second, lambda: critic(features(x)).square().mean(), steps=1)
+            first.step()
+        """,
     "a new head with its own optimizer": """
         body = Adam(model.parameters())
         model[3] = nn.Linear(8, 3)

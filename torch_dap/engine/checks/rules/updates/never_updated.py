@@ -2,8 +2,8 @@
 
 It speaks in four cases. A trained model runs a layer that it does not register, because the layer is in a plain list or
 is made anew in each call. A parameter was made after the optimizer, which still holds the one that it replaced. An
-optimizer never steps, though twenty backward passes reached only its weights. Or the optimizers hold nothing that gets
-a gradient.
+optimizer never steps, though twenty backward passes reached only its weights. Or an optimizer holds nothing that gets
+a gradient, from the start or since the model was replaced, as by a copy.
 
 It is quiet about weights that were loaded or copied, such as a pretrained backbone or a target network, about weights
 that are updated by hand, about gradients that the program reads instead, and about a registered layer that is simply
@@ -29,7 +29,7 @@ from ....ops.table import tensors_in
 from ....ops.training import Backward, Uncaught, Update
 from ..observed.optimizers import parameters_of
 from ..observed.program import Observed
-from ..observed.tables import Labels
+from ..observed.tables import Labels, WeakTable
 from ..observed.values import are_equal, copy_of, spread
 from ..rule import LONG_ENOUGH, STEPS_RUNNING, SilentRule
 
@@ -37,6 +37,8 @@ _FEWEST_BACKWARDS = 20
 #: Where the gradients are never cleared, the first step may be a long accumulation.
 _LONGEST_ACCUMULATION = 10 * LONG_ENOUGH
 _MOST_SUSPECTS = 8
+#: It fits into the short looks that come now and then.
+_FEWEST_EMPTY_STEPS = 5
 _ROUTINE_READERS = ("torch.nn.utils.clip_grad", "torch.amp.grad_scaler")
 _MOST_IN_A_CONTAINER = 1000
 
@@ -64,6 +66,18 @@ class _Idle:
     gradients: Labels[bool] = field(default_factory=Labels)
 
 
+@dataclass
+class _Replaced:
+    """Weights in no optimizer that have begun to get gradients, while one that has trained others gets none."""
+
+    site: Site
+    names: str
+    copies: dict[int, Tensor | None]
+    updates: int = 0
+    #: What the optimizer found at the first of those updates, which may be left from before.
+    gradients: list[Tensor | None] = field(default_factory=list)
+
+
 class NeverUpdated(SilentRule):
     def __init__(self, observed: Observed) -> None:
         super().__init__(observed)
@@ -76,6 +90,11 @@ class NeverUpdated(SilentRule):
         #: The count of updates at which a suspicion was last given up.
         self._acquitted_at: int | None = None
         self._reaches_optimizer = False
+        self._replaced: WeakTable[Optimizer, _Replaced] = WeakTable()
+        self._fed_by_hand: WeakTable[Optimizer, bool] = WeakTable()
+
+    def look_ended(self) -> None:
+        self._replaced.clear()
 
     def before_backward(self, backward: Backward) -> None:
         if (idle := self._idle) and not idle.clears and idle.backwards < _FEWEST_BACKWARDS:
@@ -98,6 +117,9 @@ class NeverUpdated(SilentRule):
             unknown = [each for each in outside if id(each) not in self._classified]
             if unknown and not self._awaits_a_first_step(backward.parameters):
                 self._classify(unknown)
+                self._suspect_replaced(unknown, backward.parameters)
+            if self._replaced:
+                self._judge_replaced(backward.parameters)
             self._note_new_layers(outside)
             self._judge([each for each in outside if id(each) in self._outsiders])
 
@@ -116,6 +138,8 @@ class NeverUpdated(SilentRule):
             self._reaches_optimizer = False
             self._classified.clear()
         self._reaches_optimizer |= bool(update.with_gradients)
+        if replaced := self._replaced.get(update.optimizer):
+            self._count_empty_step(replaced, update)
         self._acquit_idle()
 
     def exception(self, uncaught: Uncaught) -> None:
@@ -203,6 +227,49 @@ class NeverUpdated(SilentRule):
                     self._said.add(creation.site)
                     detail = "Its weights get gradients, and are thrown away for new random ones."
                     self.warn("A layer is made anew in each call", creation.site, detail)
+
+    # An optimizer whose model has been replaced
+
+    def _suspect_replaced(self, newcomers: list[Tensor], reached: list[Tensor]) -> None:
+        if any(id(each) in self._outsiders for each in newcomers):
+            return
+        optimizers, ids, shapes = self.observed.optimizers, set(map(id, reached)), {each.shape for each in newcomers}
+        reaches_none = ids.isdisjoint(self._held())
+        for optimizer, facts, held in optimizers.each():
+            if not held.isdisjoint(ids) or self._replaced.get(optimizer) or self._fed_by_hand.get(optimizer):
+                continue
+            trained = {each.shape for each in parameters_of(optimizer) if optimizers.trained.get(each)}
+            # Beside another optimizer that is served, as a GAN's critic is, only a model of the same build counts.
+            if facts.updates and trained and (reaches_none or trained <= shapes):
+                copies = {id(each): copy_of(each) for each in spread(newcomers, _MOST_SUSPECTS)}
+                self._replaced.set(optimizer, _Replaced(self.here(), self.observed.names(newcomers), copies))
+
+    def _count_empty_step(self, replaced: _Replaced, update: Update) -> None:
+        """The program may bring the gradients over itself, as it does for master weights."""
+        gradients = [copy_of(each.grad) for each in spread(update.with_gradients, _MOST_SUSPECTS)]
+        first = replaced.gradients = replaced.gradients if replaced.updates else gradients
+        replaced.updates += 1
+        if len(first) != len(gradients) or not all(are_equal(list(zip(first, gradients, strict=True)))):
+            self._replaced.remove(update.optimizer)
+            self._fed_by_hand.set(update.optimizer, True)
+
+    def _judge_replaced(self, reached: list[Tensor]) -> None:
+        by_id = {id(each): each for each in reached}
+        for optimizer, replaced in self._replaced.items():
+            if any(id(each) in by_id for each in parameters_of(optimizer)):
+                self._replaced.remove(optimizer)
+            elif replaced.updates >= _FEWEST_EMPTY_STEPS and by_id.keys() >= replaced.copies.keys():
+                self._replaced.remove(optimizer)
+                site = self.observed.optimizers.of(optimizer).made_at or replaced.site
+                pairs = [(copy, copy_of(by_id[key])) for key, copy in replaced.copies.items()]
+                if site not in self._said and self._held().keys().isdisjoint(replaced.copies) and all(are_equal(pairs)):
+                    self._said.add(site)
+                    detail = (
+                        f"Its last {replaced.updates} steps had no new gradient. Backward now reaches "
+                        f"{replaced.names}, which no optimizer holds and which do not change."
+                    )
+                    what = "The optimizer no longer holds the weights that get gradients"
+                    self.warn(what, site, detail, [("first reached by", replaced.site)])
 
     # An optimizer that never steps
 
