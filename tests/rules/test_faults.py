@@ -324,6 +324,18 @@ FAULTS = {
             with torch.no_grad():
                 loss()
         """,
+    **{
+        f"wrong-mode left in eval by a validation with gradients, of {name}": f"""
+            model = mlp(dropout=0.5)
+            optimizer = Adam(model.parameters())
+            for _ in range(2):
+                fit(optimizer, steps={steps})
+                model.eval()  # ORIGIN
+                for _ in range({batches}):
+                    loss().item()
+            """
+        for name, steps, batches in [("one batch", 5, 1), ("several batches", 40, 4)]
+    },
     "wrong-mode in a late validation": """
         model = mlp(dropout=0.5)
         fit(Adam(model.parameters()), steps=60)

@@ -292,6 +292,35 @@ PRACTICES = {
             with torch.no_grad():
                 loss()
         """,
+    **{
+        f"a last phase in eval mode, {name}": f"""
+            model = mlp(dropout=0.5)
+            optimizer = Adam(model.parameters())
+            fit(optimizer)
+            def step():
+                {body}
+            for epoch in range(3):
+                model.eval()
+                fit(optimizer, step, steps={steps})
+                {after}
+            """
+        for name, body, steps, after in [
+            ("and a validation with gradients", "return loss()", 6, "loss().item()"),
+            ("with a detached target", "goal = model(x + 1).detach(); return F.mse_loss(model(x), goal)", 6, ""),
+            ("set in each step", "goal = model(x + 1).detach(); return F.mse_loss(model(x), goal)", 1, ""),
+            ("with two losses", "first = loss(); loss().backward(); return first", 6, ""),
+            ("with an attack", "torch.autograd.grad(loss(), model[0].bias); return loss()", 6, ""),
+        ]
+    },
+    "a validation with gradients, and train mode after it": """
+        model = mlp(dropout=0.5)
+        optimizer = Adam(model.parameters())
+        for _ in range(4):
+            model.train()
+            fit(optimizer)
+            model.eval()
+            loss().item()
+        """,
     "a compiled model that ends in log_softmax": """
         model = compiled(model.append(nn.LogSoftmax(1)))
         fit(Adam(model.parameters()), lambda: F.nll_loss(model(x), y) + loss())

@@ -6,7 +6,8 @@ the mode. Or a model with dropout or batch normalisation was first trained in tr
 one validation to the next.
 
 It is quiet about Monte Carlo dropout, an explicit `training=True`, pseudo-labels, frozen batch normalisation, and a
-model that is trained in eval mode from the start or for a last phase.
+model that is trained in eval mode from the start or for a last phase. A validation that runs with gradients on is
+known as one only if several steps follow it, and they call the model from another place.
 
 Example:
     with torch.no_grad():  # model.eval() is missing
@@ -26,6 +27,7 @@ import torch
 from torch import Tensor, is_grad_enabled, nn
 from torch.nn import Module
 
+from .....tensors.torch_internals import next_sequence_number
 from ....base import source
 from ....base.stacks import Author, Site, program_frames
 from ....check import FunctionCall
@@ -33,11 +35,11 @@ from ....ops.finite import can_be_nonfinite
 from ....ops.operation import Operation
 from ....ops.table import tensors_in
 from ....ops.training import Backward, ModuleCall
-from ..observed.graph import is_from_compiled_code
+from ..observed.graph import goes_through, is_from_compiled_code
 from ..observed.program import Observed
 from ..observed.tables import Labels, WeakTable
 from ..observed.values import Stamp, stamp_of
-from ..rule import SilentRule
+from ..rule import STEPS_RUNNING, SilentRule
 
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
@@ -48,9 +50,10 @@ _CHOOSES_MODE = re.compile(r"train|True")
 _MOST_LATER_CALLS = 3
 _MOST_OPERATIONS = 50_000
 _MOST_TRIALS_OF_A_LINE = 2
+_MOST_BACKWARDS = 500
 
 
-@dataclass
+@dataclass(eq=False)
 class _Model:
     may_drop: bool
     #: It has run with gradients in train mode, and the count of updates was then this.
@@ -58,7 +61,7 @@ class _Model:
     trials: Counter[Site | None] = field(default_factory=Counter)
     #: It was not trained when last asked, and is asked again at this count of updates.
     asked_again_at: int = 0
-    #: The `eval()` that it is still under, and what has followed that: "", "validation", or also "training".
+    #: The `eval()` that it is still under, and what has followed that: "", "unclear", "validation", or also "training".
     eval_at: Site | None = None
     since_eval: str = ""
     versions: list[Stamp] = field(default_factory=list)
@@ -80,6 +83,17 @@ class _Trial:
     scored_at: Site | None = None
 
 
+@dataclass
+class _FirstCall:
+    """The first after an `eval()`, with gradients on. It is a validation's if the training that follows ignores it."""
+
+    site: Site
+    step: int
+    #: The sequence numbers of its nodes, which end where the model is called again.
+    nodes: range
+    backwards: int = 0
+
+
 class WrongMode(SilentRule):
     steady_events: Collection[str] = ("module_called",)
     steady_functions = ((Module, "train"),)
@@ -89,6 +103,7 @@ class WrongMode(SilentRule):
         self._models: WeakTable[Module, _Model] = WeakTable()
         self._running: _Model | None = None
         self._trial: _Trial | None = None
+        self._unclear: dict[_Model, _FirstCall] = {}
 
     def wants_operations(self) -> bool:
         return self._trial is not None or self.attention.hears_operations
@@ -103,11 +118,12 @@ class WrongMode(SilentRule):
                 self._consider(call, model)
         elif _is_training(module):
             model.eval_at = None
+            if self._unclear:
+                self._decide(model, is_validation=False)
             if model.trained_from is None:
                 model.trained_from = self.observed.optimizers.updates
         elif model.eval_at and model.since_eval != "training":
-            model.eval_at, model.since_eval = model.eval_at if model.since_eval else None, "training"
-            model.versions = _stamps(module) if model.eval_at else []
+            self._note_call_in_eval_mode(module, model)
 
     # Training in eval mode
 
@@ -123,7 +139,33 @@ class WrongMode(SilentRule):
                 if recurs and model.since_eval == "training" and _trains_in_eval_mode(module, model):
                     detail = "It was trained in train mode at first, and in eval mode since this line last ran."
                     self.warn("The model is left in eval mode", site, f"{detail} Dropout and batch statistics are off.")
+                self._decide(model, is_validation=False)
                 model.eval_at, model.since_eval = site, ""
+
+    def _note_call_in_eval_mode(self, module: Module, model: _Model) -> None:
+        if first := self._unclear.get(model):
+            first.nodes = range(first.nodes.start, min(first.nodes.stop, next_sequence_number()))
+            if self.step > first.step and self.here().stack is first.site.stack:
+                self._decide(model, is_validation=False)  # It is a part of each step, as a detached target is.
+        elif model.since_eval:
+            model.since_eval, model.versions = "training", _stamps(module)
+        elif model.trials[model.eval_at] < _MOST_TRIALS_OF_A_LINE:
+            model.trials[model.eval_at] += 1
+            model.since_eval, model.versions = "unclear", _stamps(module)
+            self._unclear[model] = _FirstCall(self.here(), self.step, range(next_sequence_number(), sys.maxsize))
+            self._listen()
+        else:
+            model.eval_at = None
+
+    def _decide(self, model: _Model, is_validation: bool) -> None:
+        if self._unclear.pop(model, None):
+            model.eval_at, model.since_eval = model.eval_at if is_validation else None, "training"
+            self._listen()
+
+    def _listen(self) -> None:
+        for_trial = ("module_returned", "before_backward") if self._trial else ()
+        self.steady_events = {"module_called", *for_trial, *(("before_backward",) if self._unclear else ())}
+        self.replan()
 
     # Evaluating with dropout
 
@@ -148,8 +190,7 @@ class WrongMode(SilentRule):
             return
         model.trials[key] += 1
         self._trial = _Trial(weakref.ref(module), self.here(), is_training, _inputs_of(call))
-        self.steady_events = ("module_called", "module_returned", "before_backward")
-        self.replan()
+        self._listen()
 
     def module_returned(self, call: ModuleCall) -> None:
         self._running = None
@@ -193,14 +234,20 @@ class WrongMode(SilentRule):
     def before_backward(self, backward: Backward) -> None:
         if trial := self._trial:
             self._end(trial, is_innocent=any(map(trial.noisy.get, backward.roots)))
+        for model, first in list(self._unclear.items()):
+            first.backwards += 1
+            if first.backwards > _MOST_BACKWARDS or goes_through(backward, first.nodes):
+                self._decide(model, is_validation=False)
+            elif self.step >= first.step + STEPS_RUNNING:
+                self._decide(model, is_validation=True)
 
     def finish(self) -> None:
         if self._trial:
             self._end(self._trial)
 
     def _end(self, trial: _Trial, is_innocent: bool = False) -> None:
-        self._trial, self.steady_events = None, ("module_called",)
-        self.replan()
+        self._trial = None
+        self._listen()
         if is_innocent or trial.scored_at is None:
             return
         if trial.is_training:

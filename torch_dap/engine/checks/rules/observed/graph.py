@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from .....tensors.torch_internals import sequence_number_of
 from ....base.stacks import Site
 from ....context import Context
 from ....ops.training import Backward
@@ -56,6 +57,12 @@ def nodes_under(roots: Iterable[Any], enters: Callable[[Any], bool] = lambda nod
             if enters(node):
                 yield node
                 pending.extend(inputs_of(node))
+
+
+def goes_through(backward: Backward, numbers: range) -> bool:
+    """Whether it reaches a node with one of these sequence numbers."""
+    roots = (node_of(each) or getattr(each, "node", None) for each in backward.roots)
+    return any(sequence_number_of(node) in numbers for node in nodes_under(roots))
 
 
 def site_of(node: Any, context: Context) -> Site | None:
