@@ -253,6 +253,16 @@ PRACTICES = {
             return F.mse_loss(model(x), guess)
         fit(Adam(model.parameters()), loss)
         """,
+    "pseudo-labels and votes that are kept in NumPy": """
+        model = mlp(dropout=0.5)
+        optimizer = Adam(model.parameters())
+        fit(optimizer)
+        with torch.no_grad():
+            votes = [[model(part.clone()).argmax(1).numpy() for part in x.split(2)] for _ in range(3)]
+        labels = np.median(votes, axis=0).astype("int64").ravel()
+        print((labels == y.numpy()).mean())
+        fit(optimizer, lambda: F.cross_entropy(model(x), torch.from_numpy(labels)))
+        """,
     "training accuracy from a second pass": """
         model = mlp(dropout=0.5)
         optimizer = Adam(model.parameters())

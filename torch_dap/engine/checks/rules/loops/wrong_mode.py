@@ -7,7 +7,8 @@ one validation to the next.
 
 It is quiet about Monte Carlo dropout, an explicit `training=True`, pseudo-labels, frozen batch normalisation, and a
 model that is trained in eval mode from the start or for a last phase. A validation that runs with gradients on is
-known as one only if several steps follow it, and they call the model from another place.
+known as one only if several steps follow it, and they call the model from another place. Scoring outside
+torch, as in NumPy, is missed, since predictions that leave torch may as well be pseudo-labels, actions or votes.
 
 Example:
     with torch.no_grad():  # model.eval() is missing
