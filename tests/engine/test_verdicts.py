@@ -68,3 +68,20 @@ def test_a_loop_that_is_harmed_gets_a_hit_on_its_line(tmp_path, body, check, at)
         except (SystemExit, ValueError) as error:
             seen.hits += filter(None, [get_engine().harm_of_uncaught(error)])
     assert [seen.hits[0].origin.line] == marked(path), seen.hits[0].message
+
+
+def test_a_closure_that_clears_a_gradient_which_was_used_has_skipped_nothing(tmp_path, check, at):
+    body = """
+opt = torch.optim.LBFGS(model.parameters(), 0.01, max_iter=3)
+for step, x, y in batches(AT + 1):
+    def closure():
+        opt.zero_grad()
+        loss = F.cross_entropy(model(x), y) + (model[2].bias.square().sum() * (step != AT)).sqrt()  # ORIGIN
+        loss.backward()
+        return loss
+    opt.step(closure)
+"""
+    path = write(tmp_path, SETTING + body)
+    with watching("harm", check=check) as seen:
+        execute(path, AT=at)
+    assert ([seen.hits[0].origin.line], [each.rule for each in seen.warnings]) == (marked(path), [])

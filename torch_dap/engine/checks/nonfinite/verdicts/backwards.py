@@ -44,6 +44,8 @@ class _Waiting:
     size: float
     #: How often the program had tested the value when backward returned.
     tests: int
+    #: Its backward ran inside an optimizer's step, as a closure's does.
+    was_in_update: bool
     #: A later backward has found it tested and not cleared.
     was_counted: bool = False
     #: A forked child has a copy, which is not its business.
@@ -91,25 +93,31 @@ class Backwards:
         self._finder = finder
         self._reports = reports
         self._training = training
-        #: Both by origin line.
+        #: All by origin line.
         self._waiting: dict[object, _Waiting] = {}
+        #: Cleared between two calls of a closure. The optimizer may have used them first, which its result will show.
+        self._cleared_in_update: dict[object, _Waiting] = {}
         self._in_a_row: dict[object, _InARow] = {}
         #: The update that is running, if only its operations can show whether it applies a bad gradient.
         self._opaque: Update | None = None
 
     @property
     def has_work(self) -> bool:
-        return bool(self._waiting or self._in_a_row)
+        return bool(self._waiting or self._cleared_in_update or self._in_a_row)
 
     def forget(self) -> None:
         self._waiting.clear()
+        self._cleared_in_update.clear()
         self._in_a_row.clear()
         self._opaque = None
 
     def before_backward(self, backward: Backward, bad_loss: Harm | None) -> None:
         for waiting in self._all() if backward.accumulates else ():
             if waiting.is_cleared() or waiting.is_cleaned():
-                self._skipped(waiting)
+                if waiting.was_in_update and backward.state.in_optimizer:
+                    self._cleared_in_update.setdefault(waiting.harm.line, self._waiting.pop(waiting.harm.line))
+                else:
+                    self._skipped(waiting)
             elif waiting.was_tested:  # It may be skipping without ever clearing, or only logging.
                 waiting.tests = waiting.harm.birth.tests if waiting.harm.birth else 0
                 waiting.was_counted = True
@@ -146,6 +154,7 @@ class Backwards:
                 list(map(internals.version_of, gradients)) if not bad and _are_zero(gradients) else None,
                 sum(abs(values.item()) for loss in backward.losses if (values := readable(loss)) is not None),
                 harm.birth.tests if harm.birth else 0,
+                backward.state.in_optimizer,
             )
         self._reports.report(bad_gradient, backward.state, only_live=True)
 
@@ -175,9 +184,12 @@ class Backwards:
         was_opaque, self._opaque = self._opaque is update, None
         if is_spoiled:
             self._waiting.clear()
+            self._cleared_in_update.clear()
             return
         if was_opaque:
             self._settle(update)
+        while self._cleared_in_update:
+            self._skipped(self._cleared_in_update.popitem()[1])
         if self._in_a_row and _has_learnt(update):
             held = set(map(id, update.parameters))
             self._in_a_row = {line: each for line, each in self._in_a_row.items() if not each.parameters & held}
@@ -241,6 +253,7 @@ class Backwards:
 
     def _applied(self, harm: Harm, update: Update, operation: Operation | None = None) -> None:
         """Told as it was first seen, at backward."""
+        self._cleared_in_update.clear()
         first = next((each for each in self._all() if harm.line in (each.harm.line, each.gradients_line)), None)
         for waiting in [*self._all(update), *([first] if first else [])]:
             self._waiting.pop(waiting.harm.line, None)
@@ -257,6 +270,7 @@ class Backwards:
 
     def _skipped(self, waiting: _Waiting) -> None:
         self._waiting.pop(waiting.harm.line, None)
+        self._cleared_in_update.pop(waiting.harm.line, None)
         note = "The program kept it out of the weights."
         self._reports.warn("step-skipped", replace(waiting.harm, note=note))
         self._tests.note_dropped(waiting.harm)
