@@ -306,6 +306,27 @@ FAULTS = {
             "a list of records": "kept.append({'step': step, 'loss': error})",
         }.items()
     },
+    **{
+        f"graph-retained in a validation by {name}": f"""
+            optimizer = Adam(model.parameters())
+            def validate():
+                total, kept = 0, []
+                for _ in range(35):
+                    error = loss()
+                    {statement}  # ORIGIN
+                return {result}
+            for _ in range({epochs}):
+                model.train()
+                fit(optimizer, steps=35)
+                model.eval()
+                score = validate()
+            """
+        for name, statement, result, epochs in [
+            ("a total that is kept", "total += error", "total", 2),
+            ("a total that is read", "total = total + error * len(x)", "total.item()", 1),
+            ("a list", "kept.append(error)", "torch.stack(kept).mean().item()", 2),
+        ]
+    },
     "wrong-mode left in eval": """
         model = mlp(dropout=0.5)
         optimizer = Adam(model.parameters())

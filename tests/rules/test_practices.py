@@ -245,6 +245,34 @@ PRACTICES = {
             recent.append(loss())
             fit(optimizer, lambda: recent[-1], steps=1)
         """,
+    **{
+        f"many calls in eval mode, {name}": f"""
+            optimizer, other, cell = Adam(model.parameters()), nn.Linear(5, 1), nn.RNNCell(5, 5)
+            def summed():
+                return sum(loss() for _ in range(35))
+            def unrolled(state=None):
+                for _ in range(35):
+                    state = cell(x, state)
+                return state.sum().item()
+            for _ in range(2):
+                model.train()
+                fit(optimizer, steps=3)
+                model.eval(), cell.eval()
+                {statement}
+            """
+        for name, statement in {
+            "summed for one backward": "fit(optimizer, summed, steps=1)",
+            "summed for a gradient": "torch.autograd.grad(summed(), model[0].bias)",
+            "summed for a backward after other steps": (
+                "total = summed(); fit(Adam(other.parameters()), lambda: other(x).mean()); total.backward()"
+            ),
+            "of which the last few are kept": "__import__('collections').deque((loss() for _ in range(35)), 20)",
+            "each read at once": "sum(loss().item() for _ in range(35))",
+            "each detached": "sum(loss().detach() for _ in range(35))",
+            "summed for each of several batches": "[summed().item() for _ in range(3)]",
+            "of a cell that is unrolled": "unrolled()",
+        }.items()
+    },
     "noisy targets in train mode": """
         model = mlp(dropout=0.5)
         def loss():
