@@ -150,6 +150,16 @@ CASES = {
         "call": "sum(net(x, keep if turn == 0 else 1) for turn in range(12))",
         "forward": "self.results = [hidden := (hidden.sigmoid() * keep).sqrt()]  # BLAMED",
     },
+    "the first of four such calls, with another backward between two steps' calls": {
+        "before": "net(x).sum().backward()",
+        "call": "sum(net(x, each) for each in (keep, 1, 1, 1))",
+        "forward": "self.results = [hidden := (hidden.sigmoid() * keep).sqrt()]  # BLAMED",
+    },
+    "the first of such calls in eval mode, whose number alternates": {
+        "setup": "net.eval()",
+        "call": "sum(net(x, each) for each in (keep, 1, 1)[: 1 if step % 2 else 3])",
+        "forward": "self.results = [hidden := (hidden.sigmoid() * keep).sqrt()]  # BLAMED",
+    },
     "an argument and a result with slots": {
         "setup": "from dataclasses import make_dataclass; Box = make_dataclass('Box', ['value'], slots=True)\n"
         "Box.__module__ = '__main__'",
@@ -203,12 +213,21 @@ def test_a_healthy_habit_raises_no_alarm_and_is_not_studied_in_each_step(tmp_pat
     assert (seen.hits, seen.notices) == ([], []) and 0 < len(lessons) < STEP / 4
 
 
+def test_a_teacher_whose_result_is_put_in_its_batch_keeps_no_old_graphs(tmp_path):
+    before = "batch = {}; batch[0] = teacher(each := x.clone(), code=batch); inputs.append(ref(each))"
+    setup = "from weakref import ref; teacher, inputs = Net().eval(), []"
+    path = program(tmp_path, setup=setup, before=before + "; alive = sum(one() is not None for one in inputs)")
+    with watching("harm", check="auto"):
+        assert execute(path)["alive"] == 1
+
+
 #: What `forward` does, and the call, which may pass on `state`.
 HOLDERS = {
     "a tensor in an attribute": ("self.extra[0] = hidden", "net(each)"),
     "a list in an attribute": ("self.results = [hidden]", "net(each)"),
     "an argument that is used again": ("code[0] = hidden", "net(each, code=shared)"),
     "an argument that is returned": ("code[0] = hidden; return code", "net(each, code={})[0]"),
+    "an argument in which the caller keeps the result": ("", "(batch := {}).setdefault(0, net(each, code=batch))"),
     "a state that it detaches": ("return hidden + code.detach()", "(state := net(each, code=state).tanh())"),
 }
 

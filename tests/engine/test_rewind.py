@@ -11,7 +11,8 @@ import torch
 from tests.support.programs import execute, marked, python, run, watching, write
 from torch_dap import TensorBreak, guard
 
-LATE = 33
+#: Late enough for the checks to have gone dormant.
+LATE = 45
 
 TRAIN = f"""
 def batches():
@@ -247,9 +248,17 @@ def test_a_late_fault_that_never_reaches_the_loss_gets_its_line(tmp_path, name):
     assert (hit.origin.line, hit.step, hit.rewound) == (*marked(path), LATE, True), hit.message
 
 
+WITH_A_CLOSURE = """
+optimizer = torch.optim.Adam(models[0].parameters())
+for x, keep in batches():
+    optimizer.step(lambda: (optimizer.zero_grad(), models[0](x, keep).mean().backward()))
+"""
+
+
+@pytest.mark.parametrize("loop", ["train(models[0])", WITH_A_CLOSURE], ids=["plain", "closure"])
 @pytest.mark.parametrize("net", [FORWARD, BACKWARD], ids=["forward", "backward"])
-def test_the_hit_comes_while_the_weights_are_good(tmp_path, net):
-    path, models = write(tmp_path, TRAIN + net + "models.append(Net())\ntrain(models[0])"), []
+def test_the_hit_comes_while_the_weights_are_good(tmp_path, net, loop):
+    path, models = write(tmp_path, TRAIN + net + "models.append(Net())\n" + loop), []
     with pytest.raises(TensorBreak) as caught, guard(check="auto"):
         execute(path, models=models)
     assert caught.value.hit.rewound and all(each.isfinite().all() for each in models[0].parameters())
@@ -429,14 +438,15 @@ for x, _ in batches():
 
 
 def test_a_rewind_puts_back_what_a_parameters_hook_and_another_file_have_counted(tmp_path, monkeypatch):
-    (tmp_path / "meters.py").write_text("calls = 0")
+    (tmp_path / "project").mkdir()
+    (tmp_path / "project/meters.py").write_text("calls = 0")
     monkeypatch.syspath_prepend(tmp_path)
     body = """
-import meters, sys
-del sys.modules["meters"]
+import project.meters, sys
+del sys.modules["project"], sys.modules["project.meters"]
 class Counting(Net):
     def forward(self, x, keep):
-        meters.calls += 1
+        project.meters.calls += 1
         return super().forward(x, keep)
 model, norms = Counting(), []
 model.head.weight.register_hook(lambda gradient: norms.append(gradient.norm()))
@@ -444,7 +454,7 @@ train(model, optimizer=torch.optim.SGD(model.head.parameters()))
 """
     _, seen = late(tmp_path, BACKWARD + body)
     assert seen.hits[0].rewound
-    assert (seen.variables["meters"].calls, len(seen.variables["norms"])) == (LATE + 2, LATE + 2)
+    assert (seen.variables["project"].meters.calls, len(seen.variables["norms"])) == (LATE + 2, LATE + 2)
 
 
 def test_another_models_old_gradients_are_not_blamed_on_this_backward(tmp_path):

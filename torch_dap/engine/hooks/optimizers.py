@@ -128,12 +128,15 @@ class OptimizerHooks:
                 self._searching.add(update.optimizer)
             if state.call is None:
                 state.resume()
+            outer, state.closure_of = state.closure_of, update
             try:
                 loss = closure(*args, **kwargs)
+                self._calls.settle(state)
             except BaseException as error:
                 leave_out_this_frame(error)
                 raise
-            self._calls.settle(state)
+            finally:
+                state.closure_of = outer
             if update.optimizer not in self._searching and watcher.may_skip(update):
                 self._threads.pause(state)
             return loss

@@ -45,6 +45,8 @@ class ThreadState(Numbering):
         #: The sites of the frame that it called, by instruction.
         self.backward_sites: dict[int, Site] = {}
         self.in_optimizer = False
+        #: The `Update` whose closure is running.
+        self.closure_of: Any = None
         #: Cheap watching's own: all that it keeps for this thread, the call that is running, and the rerun.
         self.calls: Any = None
         self.call: Any = None

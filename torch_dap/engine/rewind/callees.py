@@ -51,6 +51,8 @@ class Callee:
         self.entrances: dict[Path, None] = {}
         #: If what is kept of its calls holds graphs.
         self.allowance: Allowance | None = None
+        #: Gives the last call that had gradients on and objects as arguments, while that is kept.
+        self.last_with_objects: Callable[[], Any] = lambda: None
         self.uses_other_generators = False
         self.updates_weights = False
         self.is_data_parallel = False

@@ -144,12 +144,16 @@ class KeptCall:
 
     def _holds_a_graph(self, outputs: list[Tensor]) -> bool:
         """Whether to keep it is to keep its own graph, or one that its own does not lead to."""
-        arguments = self.argument_objects.entries if self.argument_objects else ()
         return (
-            leaves_graph_in((entry.thing, entry.contents) for entry in arguments)
+            self.has_graph_in_arguments()
             or replaces_graph_in(self.before)
             or ignores_some(self.sources, outputs, self.first_node)
         )
+
+    def has_graph_in_arguments(self) -> bool:
+        """It may have left one there, or its caller may have, as with `batch["logits"] = model(batch)`."""
+        arguments = self.argument_objects.entries if self.argument_objects else ()
+        return leaves_graph_in((entry.thing, entry.contents) for entry in arguments)
 
     def earlier_contents(self) -> list[tuple[Any, Contents]]:
         """The objects in which it may leave something, with what they held before it."""

@@ -4,6 +4,7 @@ those that are not finite. `backwards` and `updates` do the same for the rest of
 
 import math
 import sys
+import weakref
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -20,6 +21,7 @@ from .callees import Callee, Callees
 from .calls import KeptCall, LiveCalls
 from .failures import Failures
 from .gradients import Updates
+from .held_graphs import Allowance
 from .leaves import Leaves
 from .pending import Answer, PendingTests, flags_of_results, read_flags
 from .rewinder import Rewinder
@@ -128,9 +130,8 @@ class Watcher:
             kept.begin(torch.is_grad_enabled(), context.history.first_live_node)
             kept.step, kept.outer, kept.has_compiled = context.session.step, outer, callee.is_compiled
             kept.is_watched = not callee.is_compiled and self._must_watch(state, kept, is_wanted)
-            if callee.allowance and kept.environment.has_grad:
-                for old in callee.allowance.admit(kept, context.history.first_live_node):
-                    calls.live.drop(old)
+            if kept.environment.has_grad and (callee.allowance or kept.argument_objects):
+                self._make_way(calls.live, kept)
             self.has_device |= bool(callee.devices)
             if callee.devices and not kept.is_watched:
                 self.on_unwatched_device_call()
@@ -147,6 +148,15 @@ class Watcher:
         if not call.is_watched:
             state.pause()
         return call
+
+    def _make_way(self, live: LiveCalls, call: KeptCall) -> None:
+        callee, last_backward = call.callee, self._context.history.first_live_node
+        last, callee.last_with_objects = callee.last_with_objects(), weakref.ref(call)
+        if callee.allowance is None and last in live.calls and last.has_graph_in_arguments():
+            callee.allowance = Allowance()
+            callee.allowance.admit(last, last_backward)
+        for old in callee.allowance.admit(call, last_backward) if callee.allowance else ():
+            live.drop(old)
 
     def is_transparent(self, module: Any) -> bool:
         plan = self._context.plan

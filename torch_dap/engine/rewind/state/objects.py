@@ -79,7 +79,7 @@ def put_back(thing: Any, then: Contents) -> None:
             if name in cells:
                 cells[name].cell_contents = value
             elif "." in name:
-                module, attribute = name.split(".")
+                module, _, attribute = name.rpartition(".")
                 setattr(then[module], attribute, value)
             else:
                 thing.__globals__[name] = value
@@ -157,14 +157,24 @@ def _variables_of(function: FunctionType) -> Contents:
     variables = {
         name: function.__globals__[name] for name in _globals_in(function.__code__) & function.__globals__.keys()
     }
-    for name, module in list(variables.items()):
-        if type(module) is ModuleType and (file := vars(module).get("__file__")) and is_users_file(file):
-            used = _names_in(function.__code__) & vars(module).keys()
-            variables |= {f"{name}.{each}": vars(module)[each] for each in used}
+    pending, seen = list(variables.items()), set()
+    while pending:
+        name, module = pending.pop()
+        if type(module) is ModuleType and module not in seen and _is_users_module(module):
+            seen.add(module)
+            used = sorted(_names_in(function.__code__) & vars(module).keys())
+            pending += (found := {f"{name}.{each}": vars(module)[each] for each in used}).items()
+            variables |= found
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # Not assigned yet.
             variables[name] = cell.cell_contents
     return dict(sorted(variables.items(), key=lambda item: item[0]))
+
+
+def _is_users_module(module: ModuleType) -> bool:
+    """A package that is only a folder has no file, and holds nothing but modules."""
+    file = vars(module).get("__file__")
+    return is_users_file(file) if isinstance(file, str) else "__path__" in vars(module)
 
 
 def _codes_in(code: CodeType) -> Iterator[CodeType]:

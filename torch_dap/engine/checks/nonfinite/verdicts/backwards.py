@@ -144,6 +144,8 @@ class Backwards:
         if not (self._may_wait(backward.state) and self._training.holds(bad or parameters)):
             self._reports.report(harm, backward.state)
             return
+        # The step began unheard if all had long been calm.
+        self._opaque = backward.state.closure_of or self._opaque
         if harm.line not in self._waiting:
             self._waiting[harm.line] = _Waiting(
                 replace(harm, tensor=None) if harm is bad_gradient else harm,
