@@ -55,6 +55,15 @@ def test_the_failed_step_is_a_trace_with_its_origin(tmp_path, program, check, st
     assert "zeros" not in {each.op for each in trace.operations()}
 
 
+def test_the_state_has_this_ranks_share_of_a_sharded_optimizer(tmp_path):
+    sharded = """from torch.distributed.optim import ZeroRedundancyOptimizer
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam)"""
+    program = write(tmp_path, MODEL + TRAIN.replace("optimizer = torch.optim.Adam(model.parameters())", sharded))
+    run(tmp_path, "--record-failure=failure", program, 2, "IN_CALL")
+    assert torch.load(tmp_path / "failure/state.rank0.pt")["optimizers"]["Adam"]["state"][0]["step"] == 2
+
+
 def test_the_state_reproduces_the_failure(tmp_path, program):
     run(tmp_path, "--record-failure=failure", program, 33, "IN_CALL")
     state = torch.load(tmp_path / "failure/state.rank0.pt")

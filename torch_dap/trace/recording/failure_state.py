@@ -26,7 +26,7 @@ def write_state(file: Path, step: FailedStep) -> Path:
     state = {
         "models": _by_class((model, tensors) for model, tensors in models if tensors),
         # That of a subclass may wait for the other ranks.
-        "optimizers": _by_class((each, Optimizer.state_dict(each)) for each in step.optimizers),
+        "optimizers": _by_class((each, Optimizer.state_dict(each)) for each in _with_wrapped(step.optimizers)),
         "inputs": list(map(_described, step.inputs)),
         "random": (environments[0] if environments else Environment((), False)).random_states,
     }
@@ -43,6 +43,13 @@ def write_state(file: Path, step: FailedStep) -> Path:
 def _tensors_of(model: Module) -> dict[str, Tensor]:
     """As `state_dict` names them. That method runs the program's hooks, which may wait for the other ranks."""
     return dict(model.named_parameters(remove_duplicate=False)) | internals.persistent_buffers(model)
+
+
+def _with_wrapped(optimizers: list[Optimizer]) -> list[Optimizer]:
+    """One may leave its state to another that it holds, as `ZeroRedundancyOptimizer` does with this rank's share."""
+    held = (each for outer in optimizers for each in vars(outer).values() if isinstance(each, Optimizer))
+    own = (each for each in held if "state" in vars(each) and not any(each.state is one.state for one in optimizers))
+    return [*optimizers, *own]
 
 
 def _by_class(pairs: Iterable[tuple[object, object]]) -> dict[str, object]:
