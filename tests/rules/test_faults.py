@@ -86,6 +86,12 @@ FAULTS = {
             ("copied, and its old gradients are zeros", 40, "optimizer.zero_grad(set_to_none=False)"),
         ]
     },
+    "never-updated when a copy is trained beside the original": """
+        optimizer = Adam(model.parameters())  # ORIGIN
+        fit(optimizer, steps=32)
+        tuned = copy.deepcopy(model)
+        fit(optimizer, lambda: F.cross_entropy(tuned(x), y), steps=12)
+        """,
     "never-updated when one of two models is copied": """
         critic = nn.Linear(3, 1)
         first = Adam(critic.parameters())

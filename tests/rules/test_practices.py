@@ -110,11 +110,32 @@ PRACTICES = {
         for name, then in {
             "whose gradients are handed over": "[setattr(a, 'grad', b.grad) for a, b in pairs]; optimizer.step()",
             "whose gradients are copied in": "[a.grad.data.copy_(b.grad) for a, b in pairs]; optimizer.step()",
+            "whose gradients are the same each time": (
+                "twin.zero_grad(); twin(x).sum().backward(); "
+                "[setattr(a, 'grad', b.grad.clone()) for a, b in pairs]; optimizer.step()"
+            ),
             "that is updated by hand": "[b.data.sub_(b.grad) for _, b in pairs]; optimizer.step()",
             "that is only studied": "twin[0].weight.grad.norm().item()",
             "that is studied while training goes on": "fit(optimizer, steps=1)",
             "that gives targets": "fit(optimizer, lambda: F.mse_loss(model(x), twin(x + 1)), steps=1)",
             "that gets an optimizer": "step or (own := Adam(twin.parameters())); own.step(); optimizer.step()",
+        }.items()
+    },
+    **{
+        f"an optimizer that rests beside {name}": f"""
+            rival, moved = mlp(), x.clone().requires_grad_()
+            optimizers = [Adam(model.parameters()), Adam(rival.parameters())]
+            for step in range(44):
+                fixed = copy.deepcopy(rival) if step <= 32 else fixed
+                for each in optimizers:
+                    each.zero_grad()
+                (F.mse_loss(model(x), rival(x + 1)) if step < 32 else {error}).backward()
+                for each in optimizers:
+                    each.step()
+            """
+        for name, error in {
+            "a snapshot of its model": "F.mse_loss(model(x), fixed(x + 1))",
+            "an attack on a surrogate": "F.cross_entropy(fixed(moved), y)",
         }.items()
     },
     "a copy for each task": """
@@ -213,6 +234,12 @@ PRACTICES = {
             ("a baseline from the other samples", 1, "((column - column[:, 0]) * scores).mean()"),
             ("a baseline from other draws", 1, "((x[:, 1][:, None] - target) * scores).mean()"),
             ("targets for as many quantiles as samples", 12, "F.smooth_l1_loss(scores, column + 0.9 * target)"),
+            ("a kernel with a learnt width", 1, "-(-(pairs / scores.exp()).square()).exp().mean()"),
+            ("a kernel with a learnt precision", 1, "-(-(pairs * scores).square()).exp().mean()"),
+            ("costs in a transport dual", 1, "(column * target - scores).exp().mean() + scores.mean()"),
+            ("counts of pairs", 1, "((column > 0).float() * (target < 0) * (scores - column).square()).mean()"),
+            ("margins for one side after the other", 1, "(pairs * scores.T - pairs * scores).mean()"),
+            ("draws for expanded predictions", 1, "F.smooth_l1_loss(scores.expand(12, 12), column + 0.9 * target)"),
             ("targets for pairs of quantiles", 12, "(pairs[:, None] - scores[..., None]).abs().mean()"),
         ]
     },
@@ -266,6 +293,8 @@ PRACTICES = {
             "summed for a backward after other steps": (
                 "total = summed(); fit(Adam(other.parameters()), lambda: other(x).mean()); total.backward()"
             ),
+            "of which the first is used": "losses = [loss() for _ in range(40)]; losses[0].backward(); del losses",
+            "of which the worst is used": "fit(optimizer, lambda: max([loss() + k for k in range(40)]), steps=1)",
             "of which the last few are kept": "__import__('collections').deque((loss() for _ in range(35)), 20)",
             "each read at once": "sum(loss().item() for _ in range(35))",
             "each detached": "sum(loss().detach() for _ in range(35))",
@@ -280,6 +309,13 @@ PRACTICES = {
                 guess = model(x + 0.1)
             return F.mse_loss(model(x), guess)
         fit(Adam(model.parameters()), loss)
+        """,
+    "a sum that waits for its backward while the calls renormalise their weights": """
+        table = nn.Embedding(3, 3, max_norm=0.5).eval()
+        total = sum(table(y).sum() for _ in range(35))
+        table(y)
+        fit(Adam(model.parameters()), steps=2)
+        total.backward()
         """,
     "pseudo-labels and votes that are kept in NumPy": """
         model = mlp(dropout=0.5)
@@ -350,6 +386,23 @@ PRACTICES = {
             ("with an attack", "torch.autograd.grad(loss(), model[0].bias); return loss()", 6, ""),
         ]
     },
+    "a last phase in eval mode, whose rounds begin with a rollout": """
+        model = mlp(dropout=0.5)
+        optimizer = Adam(model.parameters())
+        fit(optimizer)
+        for _ in range(3):
+            model.eval()
+            old = model(x).log_softmax(1).detach()
+            fit(optimizer, lambda: -((model(x).log_softmax(1) - old).exp() * target[:, None]).mean())
+        """,
+    "a mode that is chosen by the epoch, whose first loss is logged": """
+        model = mlp(dropout=0.5)
+        optimizer = Adam(model.parameters())
+        for epoch in range(5):
+            model.train(epoch < 2)
+            loss().item()
+            fit(optimizer)
+        """,
     "a validation with gradients, and train mode after it": """
         model = mlp(dropout=0.5)
         optimizer = Adam(model.parameters())

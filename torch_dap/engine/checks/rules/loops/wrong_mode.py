@@ -7,8 +7,9 @@ one validation to the next.
 
 It is quiet about Monte Carlo dropout, an explicit `training=True`, pseudo-labels, frozen batch normalisation, and a
 model that is trained in eval mode from the start or for a last phase. A validation that runs with gradients on is
-known as one only if several steps follow it, and they call the model from another place. Scoring outside
-torch, as in NumPy, is missed, since predictions that leave torch may as well be pseudo-labels, actions or votes.
+known as one only if several steps follow it, and they call the model from the place that trained it in train mode.
+Scoring outside torch, as in NumPy, is missed, since predictions that leave torch may as well be pseudo-labels, actions
+or votes.
 
 Example:
     with torch.no_grad():  # model.eval() is missing
@@ -59,6 +60,9 @@ class _Model:
     may_drop: bool
     #: It has run with gradients in train mode, and the count of updates was then this.
     trained_from: int | None = None
+    #: How often it has, and from where. Only ever rarer calls are asked for their place, which takes time.
+    training_calls: int = 0
+    trained_at: set[Site] = field(default_factory=set)
     trials: Counter[Site | None] = field(default_factory=Counter)
     #: It was not trained when last asked, and is asked again at this count of updates.
     asked_again_at: int = 0
@@ -66,6 +70,9 @@ class _Model:
     eval_at: Site | None = None
     since_eval: str = ""
     versions: list[Stamp] = field(default_factory=list)
+
+    def has_trained_at(self, site: Site) -> bool:
+        return any(site.stack is each.stack for each in self.trained_at)
 
 
 @dataclass
@@ -93,6 +100,8 @@ class _FirstCall:
     #: The sequence numbers of its nodes, which end where the model is called again.
     nodes: range
     backwards: int = 0
+    #: The loop that ran in train mode has gone on. Any other loop may be a phase that is meant for eval mode.
+    is_resumed: bool = False
 
 
 class WrongMode(SilentRule):
@@ -123,6 +132,9 @@ class WrongMode(SilentRule):
                 self._decide(model, is_validation=False)
             if model.trained_from is None:
                 model.trained_from = self.observed.optimizers.updates
+            model.training_calls += 1
+            if model.training_calls.bit_count() == 1:
+                model.trained_at.add(self.here())
         elif model.eval_at and model.since_eval != "training":
             self._note_call_in_eval_mode(module, model)
 
@@ -146,11 +158,13 @@ class WrongMode(SilentRule):
     def _note_call_in_eval_mode(self, module: Module, model: _Model) -> None:
         if first := self._unclear.get(model):
             first.nodes = range(first.nodes.start, min(first.nodes.stop, next_sequence_number()))
-            if self.step > first.step and self.here().stack is first.site.stack:
+            site = self.here()
+            first.is_resumed |= model.has_trained_at(site)
+            if self.step > first.step and site.stack is first.site.stack:
                 self._decide(model, is_validation=False)  # It is a part of each step, as a detached target is.
         elif model.since_eval:
             model.since_eval, model.versions = "training", _stamps(module)
-        elif model.trials[model.eval_at] < _MOST_TRIALS_OF_A_LINE:
+        elif model.trials[model.eval_at] < _MOST_TRIALS_OF_A_LINE and not model.has_trained_at(self.here()):
             model.trials[model.eval_at] += 1
             model.since_eval, model.versions = "unclear", _stamps(module)
             self._unclear[model] = _FirstCall(self.here(), self.step, range(next_sequence_number(), sys.maxsize))
@@ -240,7 +254,7 @@ class WrongMode(SilentRule):
             if first.backwards > _MOST_BACKWARDS or goes_through(backward, first.nodes):
                 self._decide(model, is_validation=False)
             elif self.step >= first.step + STEPS_RUNNING:
-                self._decide(model, is_validation=True)
+                self._decide(model, is_validation=first.is_resumed)
 
     def finish(self) -> None:
         if self._trial:

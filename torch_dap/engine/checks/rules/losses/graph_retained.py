@@ -7,8 +7,8 @@ the rule speaks if the graphs of thirty calls after `eval()` were alive together
 the weights, with no backward through them.
 
 It is quiet about a sum or a list that is started afresh at least every fifteen steps, about a `deque` with a `maxlen`,
-and about losses that are summed for one later backward. A validation that stays in train mode is missed, as is a sum
-that is still there, unused, when the program ends.
+and about losses that are kept for one later backward, even if it uses only some. A validation that stays in train mode
+is missed, as is a sum that is still there, unused, when the program ends.
 
 Example:
     loss.backward()
@@ -30,7 +30,13 @@ from typing import Any
 from torch import Tensor, is_grad_enabled
 from torch.nn import Module, Parameter
 
-from .....tensors.torch_internals import base_of, hide_from_compiler, next_sequence_number, saved_tensors_of
+from .....tensors.torch_internals import (
+    base_of,
+    hide_from_compiler,
+    next_sequence_number,
+    saved_tensors_of,
+    sequence_number_of,
+)
 from ....base.stacks import Site
 from ....check import FunctionCall, FunctionName
 from ....ops.table import tensors_in
@@ -68,14 +74,15 @@ class _Validation:
 
     model: "weakref.ref[Module] | None" = None
     site: Site | None = None
-    first_node: int = 0
+    #: The sequence numbers from its first call to its latest. A backward may use any one of them alone.
+    nodes: range = range(0)
     #: One for each call from that line. They are numbered as calls, not as steps.
     tags: list[weakref.ref[_Tag]] = field(default_factory=list)
     calls: int = 0
+    #: As the first call left them. None if the calls write them, as an embedding with `max_norm` does.
+    weights: list[Stamp] | None = None
     #: The rest is set once enough of their graphs have been alive together.
     finding: tuple[Site, str] | None = None
-    nodes: range = range(0)
-    weights: list[Stamp] = field(default_factory=list)
     backwards: int = 0
 
     def is_dropped(self) -> bool:
@@ -188,6 +195,7 @@ class GraphRetained(SilentRule):
         if validation.model is None and not is_grad_enabled():
             self._follow(None)
         elif self._is_next_batch(validation, call):
+            validation.nodes = range(validation.nodes.start, next_sequence_number())
             if validation.is_dropped():  # They do not pile up from batch to batch.
                 self._follow(None)
             elif not validation.finding:
@@ -207,7 +215,8 @@ class GraphRetained(SilentRule):
             return False
         if validation.model is None:
             validation.model, validation.site = weakref.ref(call.module), self.here()
-            validation.first_node = next_sequence_number()
+            first = min(map(sequence_number_of, filter(None, map(node_of, call.results))))
+            validation.nodes, validation.weights = range(first, first), _stamps(call.module)
         return validation.model() is call.module and validation.site is self.here()
 
     def _tag(self, validation: _Validation, call: ModuleCall) -> None:
@@ -227,8 +236,8 @@ class GraphRetained(SilentRule):
         calls, keeper = max(keepers, key=lambda each: (len(each[0]), -min(each[0])))
         growth = _growth([node_of(each) for _, each in keepers], len(earlier))
         validation.finding = (site_of(node_of(keeper), self.context) or self.here(), growth)
-        validation.nodes = range(validation.first_node, next_sequence_number())
-        validation.weights = _stamps(call.module)
+        if _stamps(call.module) != validation.weights:
+            validation.weights = None
         # With no backward to free them, the tensors that the first call's graph has saved are among these.
         firsts = [each for numbers, each in keepers if numbers == calls] if len(calls) == 1 else []
         del keepers
@@ -247,7 +256,7 @@ class GraphRetained(SilentRule):
         model = validation.model() if validation.model else None
         if not validation.finding or validation.backwards > _MOST_BACKWARDS or goes_through(backward, validation.nodes):
             self._follow(None)
-        elif validation.is_dropped() or (model is not None and _stamps(model) != validation.weights):
+        elif validation.is_dropped() or (model is not None and validation.weights not in (None, _stamps(model))):
             self._say_of(validation)
 
     def _say_of(self, validation: _Validation) -> None:

@@ -2,12 +2,13 @@
 
 A tensor of shape `[N, 1]` meets one of shape `[N]` in one of torch's losses, such as `mse_loss`. Or they meet in
 arithmetic where only one of them needs a gradient, and the `[N, N]` result goes through elementwise operations into a
-mean or a sum in the loss. Or neither needs a gradient, as in `reward + gamma * next_value`, and plain arithmetic takes
-the table to one prediction for each sample.
+mean or a sum in the loss. Or neither needs a gradient, as in `reward + gamma * next_value`, and plain arithmetic makes
+the table the target, or the advantage, of one prediction for each sample.
 
 It is quiet where both sides are learnt, as in a ranking loss, where the table meets another table, as pairwise
 distances do, and about pairwise weights, such as a kernel's. A column that was made by `unsqueeze`, `None` or a view
-counts as meant, unless one of torch's losses has to broadcast because of it.
+counts as meant, unless one of torch's losses has to broadcast because of it. So do predictions that the program
+expands to fit a table of targets.
 
 Example:
     predictions = model(inputs)  # [N, 1]
@@ -29,9 +30,11 @@ from ..observed.program import Observed
 from ..observed.tables import Labels, storage_of
 from ..rule import SilentRule
 
-_ARITHMETIC = ("add", "sub", "rsub", "mul", "div")
+_SUMS = ("add", "sub", "rsub")
+_ARITHMETIC = (*_SUMS, "mul", "div")
 _LOSSES = ("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss")
 _COPIES = ("to_copy", "clone", "cat")
+_PLAIN = (*_ARITHMETIC, *_COPIES, "neg")
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,10 @@ class _Table:
     #: Neither side needed a gradient, as with a target.
     is_data: bool = False
     has_made_column: bool = False
+    #: Something was added, as in a target or an advantage. A bare product is a mask, a weight or a cost for each pair.
+    is_sum: bool = False
+    #: It multiplies the predictions, as an advantage does.
+    is_weight: bool = False
     #: For data, the axis of the predictions that it has met.
     learnt_axis: int | None = None
 
@@ -52,6 +59,7 @@ class LossBroadcast(SilentRule):
         super().__init__(observed)
         self._tables: Labels[frozenset[_Table]] = Labels()
         self._made_columns: Labels[bool] = Labels()
+        self._expanded: Labels[bool] = Labels()
         self._said: set[Site] = set()
 
     def operation(self, operation: Operation) -> None:
@@ -61,6 +69,8 @@ class LossBroadcast(SilentRule):
         if operation.info.is_view:
             if result.shape[1:] == (1,) and not operation.args[0].is_nested and operation.args[0].dim() == 1:
                 self._made_columns.set(result, True)
+            if operation.name == "expand" and operation.args[0].requires_grad and not _is_in_a_loss(operation, depth=2):
+                self._expanded.set(result, True)
             return
         inputs = [each for each in tensors_in(operation.args) if not each.is_nested]
         tables = self._passed_on(operation, inputs, result) if self._tables else set()
@@ -75,7 +85,9 @@ class LossBroadcast(SilentRule):
     def before_backward(self, backward: Backward) -> None:
         tables = {table for loss in backward.losses for table in self._tables.get(loss) or ()}
         for table in sorted(tables, key=lambda each: each.site.stack.places[0].line):
-            if table.reduced_at and table.site not in self._said:
+            # Predictions on both of its axes make pairs, though they meet it one after the other.
+            axes = {each.learnt_axis for each in tables if each.site is table.site} - {None}
+            if table.reduced_at and len(axes) < 2 and table.site not in self._said:
                 self._said.add(table.site)
                 size = table.size
                 self.warn(
@@ -100,7 +112,8 @@ class LossBroadcast(SilentRule):
             return None if self._is_made_column(column) else _Table(operation.site, size)
         if storage_of(row) is storage_of(column):  # All pairs of one quantity.
             return None
-        return _Table(operation.site, size, is_data=True, has_made_column=self._is_made_column(column))
+        is_made, is_sum = self._is_made_column(column), operation.name in _SUMS
+        return _Table(operation.site, size, is_data=True, has_made_column=is_made, is_sum=is_sum)
 
     def _is_made_column(self, tensor: Tensor) -> bool:
         if tensor.dim() != 2 or tensor.shape[1] != 1:
@@ -120,6 +133,8 @@ class LossBroadcast(SilentRule):
             ]
             if not all(any(other.is_data == table.is_data for other in label) for label in squares):
                 continue  # It meets another table.
+            if table.is_data and any(each.requires_grad and self._expanded.get(each) for each in inputs):
+                continue
             passed = _with_predictions(table, operation, inputs, len(squares)) if table.is_data else table
             if passed and operation.name in ("mean", "sum", *_LOSSES) and result.numel() == 1:
                 tables.add(replace(passed, reduced_at=operation.site))
@@ -132,14 +147,18 @@ def _with_predictions(table: _Table, operation: Operation, inputs: list[Tensor],
     """What a table of data is after this operation. None once it shows that the pairs are meant."""
     axes = {table.learnt_axis, *(_axis_of(each, table.size) for each in inputs if each.requires_grad)} - {None}
     if table.learnt_axis is not None:
-        return table if len(axes) == 1 else None
+        # PPO takes the smaller of two products. Any other function of them is a kernel with a learnt width.
+        is_kernel = table.is_weight and operation.name not in (*_PLAIN, "minimum", "maximum", "mean", "sum")
+        return table if len(axes) == 1 and not is_kernel else None
     is_loss = _is_in_a_loss(operation)
     # Any other function of the pairs, such as a square or a sign, makes weights or a mask.
-    is_plain = operation.name in (*_ARITHMETIC, *_COPIES, "neg") and not (operation.name == "mul" and squares > 1)
+    is_plain = operation.name in _PLAIN and not (operation.name == "mul" and squares > 1)
     if not axes:
-        return table if is_plain else None
-    is_paired = len(axes) == 1 and (is_loss or (is_plain and not table.has_made_column))
-    return replace(table, learnt_axis=axes.pop()) if is_paired else None
+        return replace(table, is_sum=table.is_sum or operation.name in _SUMS) if is_plain else None
+    is_compared = is_loss or (is_plain and table.is_sum and not table.has_made_column and operation.name != "div")
+    if len(axes) > 1 or not is_compared:
+        return None
+    return replace(table, learnt_axis=axes.pop(), is_weight=operation.name == "mul" and not is_loss)
 
 
 def _axis_of(tensor: Tensor, size: int) -> int | None:
@@ -149,5 +168,5 @@ def _axis_of(tensor: Tensor, size: int) -> int | None:
     return 0 if tensor.shape == (size, 1) else 1 if tensor.shape in ((size,), (1, size)) else None
 
 
-def _is_in_a_loss(operation: Operation) -> bool:
-    return any(place.function in _LOSSES for place in operation.stack.places[:1])
+def _is_in_a_loss(operation: Operation, depth: int = 1) -> bool:
+    return any(place.function in _LOSSES for place in operation.stack.places[:depth])

@@ -30,7 +30,7 @@ from ....ops.training import Backward, Uncaught, Update
 from ..observed.optimizers import parameters_of
 from ..observed.program import Observed
 from ..observed.tables import Labels, WeakTable
-from ..observed.values import are_equal, copy_of, spread
+from ..observed.values import Stamp, are_equal, are_nonzero, copy_of, gradient_stamp, spread
 from ..rule import LONG_ENOUGH, STEPS_RUNNING, SilentRule
 
 _FEWEST_BACKWARDS = 20
@@ -76,6 +76,7 @@ class _Replaced:
     updates: int = 0
     #: What the optimizer found at the first of those updates, which may be left from before.
     gradients: list[Tensor | None] = field(default_factory=list)
+    stamps: list[Stamp | None] = field(default_factory=list)
 
 
 class NeverUpdated(SilentRule):
@@ -234,22 +235,30 @@ class NeverUpdated(SilentRule):
         if any(id(each) in self._outsiders for each in newcomers):
             return
         optimizers, ids, shapes = self.observed.optimizers, set(map(id, reached)), {each.shape for each in newcomers}
-        reaches_none = ids.isdisjoint(self._held())
+        # Gradients that an optimizer takes, or that reach an input, give the backward a purpose of its own.
+        is_vain = ids.isdisjoint(self._held()) and all(isinstance(each, Parameter) for each in reached)
+        registered = {id(each) for model in self.observed.models.all() for each in model.parameters()}
         for optimizer, facts, held in optimizers.each():
             if not held.isdisjoint(ids) or self._replaced.get(optimizer) or self._fed_by_hand.get(optimizer):
                 continue
             trained = {each.shape for each in parameters_of(optimizer) if optimizers.trained.get(each)}
-            # Beside another optimizer that is served, as a GAN's critic is, only a model of the same build counts.
-            if facts.updates and trained and (reaches_none or trained <= shapes):
+            # No one sign is enough: an optimizer may rest while a teacher or a snapshot gets gradients in passing.
+            signs = (is_vain, trained == shapes, held.isdisjoint(registered))
+            if facts.updates and trained and sum(signs) >= 2:
                 copies = {id(each): copy_of(each) for each in spread(newcomers, _MOST_SUSPECTS)}
                 self._replaced.set(optimizer, _Replaced(self.here(), self.observed.names(newcomers), copies))
 
     def _count_empty_step(self, replaced: _Replaced, update: Update) -> None:
         """The program may bring the gradients over itself, as it does for master weights."""
-        gradients = [copy_of(each.grad) for each in spread(update.with_gradients, _MOST_SUSPECTS)]
-        first = replaced.gradients = replaced.gradients if replaced.updates else gradients
+        sample = spread(update.with_gradients, _MOST_SUSPECTS)
+        gradients, stamps = [copy_of(each.grad) for each in sample], list(map(gradient_stamp, sample))
+        if not replaced.updates:
+            replaced.gradients, replaced.stamps = gradients, stamps
         replaced.updates += 1
-        if len(first) != len(gradients) or not all(are_equal(list(zip(first, gradients, strict=True)))):
+        first = replaced.gradients
+        # The same batch through the same weights gives equal gradients, but they are written anew.
+        is_written = stamps != replaced.stamps and any(are_nonzero(gradients))
+        if is_written or len(first) != len(gradients) or not all(are_equal(list(zip(first, gradients, strict=True)))):
             self._replaced.remove(update.optimizer)
             self._fed_by_hand.set(update.optimizer, True)
 
