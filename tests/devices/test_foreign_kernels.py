@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 
-from tests.support.programs import hits_of, marked, write
+from tests.support.programs import execute, hits_of, marked, watching, write
 
 KERNELS = """
 import ctypes
@@ -131,3 +131,18 @@ def test_rows_past_the_last_group_are_no_birth(tmp_path):
     program = write(tmp_path, body)
     (hit,) = hits_of(program, "new_nan or new_inf", "harm")
     assert [hit.origin.line] == marked(program) and "Inf" in hit.origin.cause
+
+
+def test_a_fused_optimizer_is_blamed_after_a_long_calm(tmp_path):
+    body = """
+weight = nn.Parameter(torch.ones(2))
+fused = FusedStep([weight], {})
+for step in range(52):
+    weight.grad = None
+    (weight * (step != 50)).sum().backward()
+    fused.step()  # ORIGIN
+"""
+    path = write(tmp_path, KERNELS + body)
+    with watching("harm", check="auto") as seen:
+        execute(path)
+    assert (seen.hits[0].step, [seen.hits[0].origin.line]) == (50, marked(path))

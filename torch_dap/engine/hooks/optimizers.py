@@ -177,7 +177,7 @@ class OptimizerHooks:
             update, _ = self._updates.pop(state.ident, (None, 0))
             if update is None or update.optimizer is not optimizer:  # The engine began inside the step.
                 update = Update(context, state, optimizer, False, context.site_of(frame))
-            was_paused = state.paused_mode is not None
+            was_paused = update.was_paused = state.paused_mode is not None
             update.was_unwatched = was_paused and update.may_go_unwatched
             if state.call is None and state.backward_frame is None:  # A backward would undo it as its node ends.
                 state.resume()

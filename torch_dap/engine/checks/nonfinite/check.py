@@ -35,7 +35,7 @@ from .verdicts.training import Training
 
 #: After so many later steps with no non-finite value it has nothing to judge, and hears of no step until one comes.
 _CALM_STEPS = 12
-_WHILE_DORMANT = {*EVENTS} - {"before_backward", "after_backward", "before_update", "after_update", "step_ended"}
+_WHILE_DORMANT = {*EVENTS} - {"before_backward", "after_backward", "before_update", "step_ended"}
 
 
 class NonFinite(Check):
@@ -193,6 +193,13 @@ class NonFinite(Check):
 
     def after_update(self, update: Update) -> None:
         plan, store = self._context.plan, self._store
+        if self._is_dormant and plan.is_cheap:
+            # The watcher has tested one that ran without the mode. Under it, a foreign kernel shows only now.
+            if not update.was_paused:
+                self._unseen.after_update(update)
+                self._wake_if_active()
+            if self._last_activity == store.activity:
+                return
         if update.was_unwatched:
             self._tame.test_result(update)
         if not plan.wants_harm:
