@@ -177,11 +177,10 @@ class OptimizerHooks:
             update, _ = self._updates.pop(state.ident, (None, 0))
             if update is None or update.optimizer is not optimizer:  # The engine began inside the step.
                 update = Update(context, state, optimizer, False, context.site_of(frame))
-            was_paused = update.was_paused = state.paused_mode is not None
-            update.was_unwatched = was_paused and update.may_go_unwatched
+            update.was_paused = state.paused_mode is not None
             if state.call is None and state.backward_frame is None:  # A backward would undo it as its node ends.
                 state.resume()
-            if was_paused and not update.was_unwatched and context.plan.keeps_calls:
+            if update.was_paused and not update.was_unwatched and context.plan.keeps_calls:
                 self._watcher.after_unwatched_update(update)
             elif state.defers and not type(optimizer).__module__.startswith("torch.optim."):
                 self._calls.settle(state)  # Its results are read next, and its operations may explain them.

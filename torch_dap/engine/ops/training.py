@@ -110,10 +110,15 @@ class Update:
         self.may_go_unwatched = False
         #: A check sets it in `before_update` when it has shown that the step can make no non-finite value.
         self.is_tame = False
-        #: The mode was off while it ran, and that was because it was found tame.
-        self.was_paused = self.was_unwatched = False
+        #: The mode was off while it ran.
+        self.was_paused = False
         self.memo: dict[object, Any] = {}
         self._copies: dict[int, tuple[Tensor, Tensor | None]] | None = None
+
+    @property
+    def was_unwatched(self) -> bool:
+        """It was paused because it was found tame."""
+        return self.was_paused and self.may_go_unwatched
 
     @property
     def parameters(self) -> list[Tensor]:

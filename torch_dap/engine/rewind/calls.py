@@ -12,9 +12,9 @@ from ...tensors.torch_internals import next_sequence_number, sequence_number_of,
 from ...tensors.values import unwrapped
 from ..base.stacks import Site
 from .callees import Callee
-from .held_graphs import Allowance, ignores_some, leaves_graph_in, replaces_graph_in
+from .held_graphs import Allowance, ignores_some, replaces_graph_in
 from .state.environment import Environment
-from .state.objects import ATOMS, Contents, contents_of, tensors_under
+from .state.objects import ATOMS, Contents, contents_of, tensors_left_in, tensors_under
 from .state.snapshot import Snapshot, follow
 
 #: An autograd node's sequence number, and one of its inputs: where a gradient arrives.
@@ -152,13 +152,15 @@ class KeptCall:
 
     def has_graph_in_arguments(self) -> bool:
         """It may have left one there, or its caller may have, as with `batch["logits"] = model(batch)`."""
-        arguments = self.argument_objects.entries if self.argument_objects else ()
-        return leaves_graph_in((entry.thing, entry.contents) for entry in arguments)
+        return any(each.grad_fn is not None for each in tensors_left_in(self._argument_contents()))
 
     def earlier_contents(self) -> list[tuple[Any, Contents]]:
         """The objects in which it may leave something, with what they held before it."""
-        arguments = self.argument_objects.entries if self.argument_objects else ()
-        return [*((entry.thing, entry.contents) for entry in arguments), *self.before]
+        return [*self._argument_contents(), *self.before]
+
+    def _argument_contents(self) -> list[tuple[Any, Contents]]:
+        entries = self.argument_objects.entries if self.argument_objects else ()
+        return [(entry.thing, entry.contents) for entry in entries]
 
     def note_edges(self, outputs: list[Tensor]) -> None:
         self.end_node = next_sequence_number()
@@ -174,10 +176,7 @@ class KeptCall:
     def outputs_of(self, result: Any, before: Sequence[tuple[Any, Contents]]) -> list[Tensor]:
         """What it returned, and then what it left in objects, as a hook that keeps activations does."""
         outputs = [result] if isinstance(result, Tensor) else list(tensors_under(result))
-        for thing, then in before:
-            for key, value in (contents_of(thing) or {}).items():
-                if then.get(key) is not value:
-                    outputs += tensors_under(value)
+        outputs += tensors_left_in(before)
         return outputs + self.buffers() if self.callee.buffers else outputs
 
     def buffers(self) -> list[Tensor]:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ...tensors.torch_internals import sequence_number_of
 from ..base.stacks import Site
-from .state.objects import Contents, contents_of, tensors_under
+from .state.objects import Contents, contents_of, tensors_under, values_only_in
 
 _BEFORE_ANY_BACKWARD = 8
 #: Calls that come again only after more steps are no part of the training.
@@ -77,23 +77,10 @@ class Allowance:
         return [kept for reference in old if (kept := reference()) is not None]
 
 
-def leaves_graph_in(objects: Iterable[tuple[Any, Contents]]) -> bool:
-    """Whether a tensor with a graph has been put in one of them."""
-    return any(
-        _has_graph(value)
-        for thing, then in objects
-        for key, value in (contents_of(thing) or {}).items()
-        if then.get(key) is not value
-    )
-
-
 def replaces_graph_in(objects: Iterable[tuple[Any, Contents]]) -> bool:
-    """Whether one of them has given up such a tensor, which its old contents still hold."""
-    for thing, then in objects:
-        now = contents_of(thing) or {}
-        if any(_has_graph(value) for key, value in then.items() if now.get(key) is not value):
-            return True
-    return False
+    """Whether one of them has given up a tensor with a graph, which its old contents still hold."""
+    old = (value for thing, then in objects for value in values_only_in(then, contents_of(thing) or {}))
+    return any(each.grad_fn is not None for value in old for each in tensors_under(value))
 
 
 def ignores_some(sources: Sequence[Any], outputs: list[Tensor], first_node: int) -> bool:
@@ -107,7 +94,3 @@ def ignores_some(sources: Sequence[Any], outputs: list[Tensor], first_node: int)
             if sequence_number_of(node) >= first_node:
                 pending += (following for following, _ in node.next_functions)
     return bool(wanted)
-
-
-def _has_graph(value: object) -> bool:
-    return any(each.grad_fn is not None for each in tensors_under(value))

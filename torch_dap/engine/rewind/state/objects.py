@@ -5,7 +5,7 @@ import inspect
 import random
 import sys
 from collections import OrderedDict, deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache, partial
 from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
@@ -56,6 +56,11 @@ def differs(now: Contents, then: Contents) -> bool:
     return len(now) != len(then) or any(key not in now or now[key] is not value for key, value in then.items())
 
 
+def values_only_in(contents: Contents, other: Contents) -> Iterator[Any]:
+    """Those that `other` does not have under the same key."""
+    return (value for key, value in contents.items() if other.get(key) is not value)
+
+
 def put_back(thing: Any, then: Contents) -> None:
     """Goes round `__setattr__` and `__setitem__`, which are the program's code."""
     now = contents_of(thing)
@@ -101,6 +106,13 @@ def put_back(thing: Any, then: Contents) -> None:
 def is_foreign(thing: object) -> bool:
     """An object of an installed package. What such objects hold in turn may be a whole framework, and its threads."""
     return not isinstance(thing, torch.nn.Module) and _is_plain(thing) and not _is_users(cast("Any", type(thing)))
+
+
+def tensors_left_in(objects: Iterable[tuple[Any, Contents]]) -> Iterator[Tensor]:
+    """Those that have been put in the objects since they had these contents."""
+    for thing, then in objects:
+        for value in values_only_in(contents_of(thing) or {}, then):
+            yield from tensors_under(value)
 
 
 def tensors_under(value: Any, depth: int = 6) -> Iterator[Tensor]:

@@ -66,11 +66,13 @@ class Snapshot:
 
     def written(self) -> Iterator[tuple[Tensor, Path]]:
         for tensor, path, version in self.tensors:
-            then = self._bytes.get(id(tensor))
-            now = None if then is None else _bytes_of(tensor)
-            is_other = now is not None and then is not None and (now.device != then.device or not now.equal(then))
-            if is_other or internals.version_of(tensor) != version:
+            if internals.version_of(tensor) != version or self._has_other_bytes(tensor):
                 yield tensor, path
+
+    def _has_other_bytes(self, tensor: Tensor) -> bool:
+        if (then := self._bytes.get(id(tensor))) is None or (now := _bytes_of(tensor)) is None:
+            return False
+        return now.device != then.device or not now.equal(then)
 
     def restore(self) -> None:
         for entry in self.entries:
