@@ -33,7 +33,8 @@ from .verdicts.backwards import Backwards
 from .verdicts.reads import Reads
 from .verdicts.training import Training
 
-#: After so many later steps with no non-finite value it has nothing to judge, and hears of no step until one comes.
+#: After a later step with no non-finite value it has nothing to judge, and hears of no step until one comes.
+#: After one has come it waits so many steps, since more may follow and each change of plan costs a millisecond.
 _CALM_STEPS = 12
 _WHILE_DORMANT = {*EVENTS} - {"before_backward", "after_backward", "before_update", "step_ended"}
 
@@ -56,14 +57,14 @@ class NonFinite(Check):
         self._unseen = UnseenWrites(context, store)
         #: The store's two counts at the last update.
         self._activity_seen = (0, 0)
-        #: The store's count at the end of the last step, and for how many later steps it has stood still.
-        self._last_activity = self._calm_steps = 0
+        #: The store's count at the end of the last step, and for how many more steps it has to stand still.
+        self._last_activity, self._steps_to_rest = 0, 1
         self._is_dormant = False
 
     def needs(self, step: int) -> Needs:
         session = self._context.session
         self._reports.triggers = active = session.active("harm")
-        self._is_dormant, self._calm_steps = self._calm_steps >= _CALM_STEPS, 0
+        self._is_dormant, self._steps_to_rest = not self._steps_to_rest, self._steps_to_rest or 1
         return Needs(
             Requires.ORIGINS if active else Requires.HOOKS,
             # Where all is watched it keeps the history, and makes way only for an update on the short way.
@@ -283,12 +284,15 @@ class NonFinite(Check):
     def _rest_if_calm(self) -> None:
         plan = self._context.plan
         is_all_watched = plan.watching is Watching.OPERATIONS and self._context.session.step > FIRST_STEPS
-        is_calm = self._last_activity == self._store.activity and (plan.is_cheap or is_all_watched)
-        is_calm = is_calm and not self._is_dormant
-        is_calm = is_calm and not (self._reads.has_work or self._backwards.has_work or devices.has_captured)
-        self._last_activity, self._calm_steps = self._store.activity, self._calm_steps + 1 if is_calm else 0
-        if self._calm_steps >= _CALM_STEPS:
-            self._context.session.replan()
+        was_active, self._last_activity = self._last_activity != self._store.activity, self._store.activity
+        if not (plan.is_cheap or is_all_watched):  # What it has seen inside calls, it will not see in a cheap step.
+            return
+        if was_active or self._reads.has_work or self._backwards.has_work or devices.has_captured:
+            self._steps_to_rest = _CALM_STEPS
+        elif not self._is_dormant:
+            self._steps_to_rest -= 1
+            if not self._steps_to_rest:
+                self._context.session.replan()
 
     def _wake_if_active(self) -> None:
         """Any new plan wakes it too."""
