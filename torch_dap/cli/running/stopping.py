@@ -8,6 +8,7 @@ import _thread
 import atexit
 import math
 import os
+import queue
 import sys
 import threading
 import time
@@ -29,6 +30,8 @@ from .rank_barrier import torchrun_folder
 from .saving import frames_from, is_saving, module_of
 
 _TICK = 0.1
+#: Until some process has a hit. Each look takes the interpreter from the program, which costs it 0.4 ms.
+_IDLE_TICK = 0.5
 #: A checkpoint is often several files and a rename, so a save counts as going on for this long afterwards.
 _SECONDS_AFTER_A_SAVE = 0.5
 #: A file that is open and has not changed for this long is taken to be a log, which unwinding will flush.
@@ -51,7 +54,8 @@ class Stopper:
         self._in_flight: Callable[[], Stop | None] = lambda: None
         self._activity = Activity(self._trace_folder)
         self._patience = Patience(self._activity)
-        self._saved_at = -math.inf
+        self._saved_at = self._wanted_at = -math.inf
+        self._wake_ups: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._unanswered = 0
         self._has_ended_workers = self._handles_an_error = False
 
@@ -112,7 +116,8 @@ class Stopper:
         if self.is_wanted:
             return
         self._patience.renew()
-        self.is_wanted = True
+        self.is_wanted, self._wanted_at = True, time.monotonic()
+        self._wake_ups.put(None)
         if self._children.is_leader:
             if self._markers.exist():
                 self._post(self._markers, "stop")
@@ -149,7 +154,8 @@ class Stopper:
 
     def _wait_for_other_processes(self) -> None:
         if self._has_company():
-            time.sleep(3 * _TICK)  # For them to notice, and say that they are saving.
+            # For them to notice, and say that they are saving.
+            time.sleep(max(0.0, self._wanted_at + _IDLE_TICK - time.monotonic()) + 3 * _TICK)
             while self._machine.is_held_by_another("saving"):
                 time.sleep(_TICK)
 
@@ -192,10 +198,13 @@ class Stopper:
     def _keep_watch(self, sleep: Callable[[float], None]) -> None:
         """A program's tests may replace `time.sleep`."""
         while True:
-            sleep(_TICK)
             if self.is_wanted or self._machine.has("ending.0"):
+                sleep(_TICK)
                 with suppress(OSError):  # The run's first process has ended, and taken the markers with it.
                     self._tick()
+            else:
+                with suppress(queue.Empty):
+                    self._wake_ups.get(timeout=_IDLE_TICK)
 
     def _tick(self) -> None:
         leader, is_leader = self._children.leader_pid, self._children.is_leader

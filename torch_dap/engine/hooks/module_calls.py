@@ -66,16 +66,16 @@ class ModuleCallHooks:
             if kept is not None:
                 watcher.abandon(state, kept, error)
 
-        def call_module(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        def call_module(*args: Any, **kwargs: Any) -> Any:
+            """It runs for every layer, so it passes the arguments on as they came, with the module among them."""
             if is_dynamo_compiling():
-                return original(module, *args, **kwargs)
-            caller, steady = ours.value
-            if caller.is_inside:
+                return original(*args, **kwargs)
+            if ours.value[0].is_inside:
                 outermost = None
-            elif (outermost := steady.begin(module, args, kwargs)) is None:
-                outermost = call_outermost(module, args, kwargs)
+            elif (outermost := ours.value[1].begin(args[0], args[1:], kwargs)) is None:
+                outermost = call_outermost(args[0], args[1:], kwargs)
             try:
-                result = original(module, *args, **kwargs)
+                result = original(*args, **kwargs) if kwargs else original(*args)
             except BaseException as error:
                 leave_out_this_frame(error)
                 if outermost:

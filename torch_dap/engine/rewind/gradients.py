@@ -18,7 +18,7 @@ _PLAIN, _WIDEST_ELEMENT, _BEYOND_OFFSETS = {Tensor}, 16, 1 << 42
 #: For a gradient of at most this size, the cost lies in making a result for it. So many of those are joined.
 _SMALL, _MANY = 1024, 24
 #: Their own norms are then taken in one backward of so many, and when their joint norm has doubled.
-_SELDOM = 8
+_SELDOM = 16
 _SHAPE = attrgetter("shape")
 
 
