@@ -28,8 +28,8 @@ class Sampling:
     def offer(self, operation: Operation) -> None:
         """Shows the operation to those who want it, and decides when the thread's next one is looked at."""
         plan, state = self._context.plan, operation.state
-        if plan.first_pass and operation.phase == "forward" and self._is_first_pass(operation.stack):
-            state.still_detailed = _AFTER_A_NEW_STACK
+        if plan.first_pass and operation.phase == "forward" and (following := self._count_wanted(operation.stack)):
+            state.still_detailed = max(state.still_detailed, following)
             if operation.is_in(self._context.session.scope):
                 plan.tell(plan.first_pass, "operation", operation)
         if plan.inspects_all or state.still_detailed > 0:
@@ -38,7 +38,10 @@ class Sampling:
         else:
             state.until_detailed = _BETWEEN_GLANCES if plan.first_pass else _NEVER
 
-    def _is_first_pass(self, stack: Stack) -> bool:
-        """A statement can come to one stack many times, and its last operation is the one that matters."""
-        is_new, stack.was_seen = not stack.was_seen, True
-        return is_new or any(each.is_mid_statement() for each in self._context.plan.first_pass.values())
+    def _count_wanted(self, stack: Stack) -> int:
+        """How many more operations to look at. Zero if this one is not wanted either."""
+        if not stack.was_seen:
+            stack.was_seen = True
+            return _AFTER_A_NEW_STACK
+        # A statement can come to one stack many times, and its last operation is the one that matters.
+        return int(any(each.is_mid_statement() for each in self._context.plan.first_pass.values()))
