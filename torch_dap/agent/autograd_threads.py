@@ -24,14 +24,14 @@ class AutogradThreads(Check):
 
     def before_backward(self, backward: "Backward") -> None:
         """Walks the graph for a loss on a new device, and ever more rarely in case it has spread to another."""
-        from ..engine.ops.call_sites import nodes_under
+        from ..tensors.graphs import nodes_under
 
         self._backwards += 1
         devices = {root.device for root in backward.roots if hasattr(root, "device")}
         if devices <= self._devices and self._backwards.bit_count() > 1:
             return
         self._devices |= devices
-        nodes = nodes_under(backward.roots)
+        nodes = list(nodes_under(backward.roots))
         devices |= {node.variable.device for node in nodes if not node.next_functions and hasattr(node, "variable")}
         if any(device.type != "cpu" for device in devices):
             self._introduced.add(threading.get_ident())

@@ -7,7 +7,7 @@ import os
 from array import array
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from operator import itemgetter
 from types import CodeType, FrameType
@@ -225,18 +225,6 @@ class Numbering:
         #: That of its next node, when last seen.
         self.sequence_number = 0
         self.forward_sites: ForwardSites | None = None
-
-
-def nodes_under(outputs: Iterable[Any], leaving_out: Container[Any] = ()) -> set[Any]:
-    """Of tensors or nodes."""
-    pending = [each if hasattr(each, "next_functions") else getattr(each, "grad_fn", None) for each in outputs]
-    nodes: set[Any] = set()
-    while pending:
-        node = pending.pop()
-        if node is not None and node not in nodes and node not in leaving_out:
-            nodes.add(node)
-            pending += (following for following, _ in node.next_functions)
-    return nodes
 
 
 def is_ordinary(kind: type) -> bool:

@@ -12,6 +12,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from ...tensors.graphs import inputs_of, node_of, nodes_under
 from ...tensors.torch_internals import sequence_number_of
 from ..base.stacks import Site
 from .state.objects import Contents, contents_of, tensors_under, values_only_in
@@ -85,12 +86,5 @@ def replaces_graph_in(objects: Iterable[tuple[Any, Contents]]) -> bool:
 
 def ignores_some(sources: Sequence[Any], outputs: list[Tensor], first_node: int) -> bool:
     """Whether the outputs' graph lacks one of those nodes, as when a cell detaches the state that it is given."""
-    wanted, seen = set(sources), set[Any]()
-    pending: list[Any] = [each.grad_fn for each in outputs]
-    while pending and wanted:
-        if (node := pending.pop()) is not None and node not in seen:
-            seen.add(node)
-            wanted.discard(node)
-            if sequence_number_of(node) >= first_node:
-                pending += (following for following, _ in node.next_functions)
-    return bool(wanted)
+    own = nodes_under(outputs if sources else (), lambda node: sequence_number_of(node) >= first_node)
+    return bool(set(sources).difference(map(node_of, outputs), *map(inputs_of, own)))

@@ -12,11 +12,11 @@ from typing import Any
 from torch import Tensor
 
 from ....tensors import torch_internals as internals
+from ....tensors.graphs import nodes_under
 from ....tensors.summary import dtype_name
 from ...base import source
 from ...base.stacks import Author, Place, Site
 from ...context import Context
-from ...ops.call_sites import nodes_under
 from ...ops.training import Backward
 from . import places, variables
 

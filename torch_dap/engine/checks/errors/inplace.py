@@ -11,9 +11,9 @@ from typing import Any
 from torch import Tensor
 
 from ....tensors import torch_internals as internals
+from ....tensors.graphs import nodes_under
 from ...base.stacks import Site
 from ...context import Context
-from ...ops.call_sites import nodes_under
 from ...ops.finite import memory_of
 from ...ops.operation import Operation
 from ...ops.training import Backward

@@ -14,12 +14,12 @@ from torch.optim import Optimizer
 
 from ....tensors import torch_internals as internals
 from ....tensors.devices import has_host_run_out
+from ....tensors.graphs import nodes_under
 from ....tensors.notation import byte_size
 from ....tensors.values import PLAIN_TYPES, gradient_of
 from ...base.stacks import Place, Site, Stack, place_in
 from ...context import Context
 from ...ops import lineage
-from ...ops.call_sites import nodes_under
 from ...report import wording
 from . import places, variables
 
@@ -115,7 +115,7 @@ class _Census:
                     with_graphs.append((internals.sequence_number_of(tensor.grad_fn), tensor, lineage.made(tensor)))
         # Smallest first: a graph also holds its own activations, and it is the loss that was kept by mistake.
         for _, tensor, record in sorted(with_graphs, key=lambda each: (each[1].numel(), each[0])):
-            for node in nodes_under([tensor], seen) if len(seen) < _MOST_NODES else ():
+            for node in nodes_under([tensor], lambda each: each not in seen) if len(seen) < _MOST_NODES else ():
                 seen.add(node)
                 for block in filter(None, map(self.block_of, internals.saved_tensors_of(node))):
                     block.kept_by = block.kept_by or record

@@ -9,9 +9,10 @@ from typing import Any
 
 from torch import Tensor
 
+from ....tensors.graphs import nodes_under
 from ....tensors.torch_internals import has_function_mode
 from ...context import Context
-from ...ops.call_sites import MADE_IN_BACKWARD, Numbering, nodes_under
+from ...ops.call_sites import MADE_IN_BACKWARD, Numbering
 from ...ops.thread_state import ThreadState
 from ...ops.training import leaves_under
 
@@ -58,5 +59,5 @@ def mark_nodes(context: Context, state: ThreadState, outputs: Iterable[Any], old
     """The nodes under `outputs`, but for those under `older`, were made in a backward."""
     if context.threads.autograd_threads and (state.mode is not None or context.plan.records_calls):
         with context.shield():
-            for node in nodes_under(outputs) - nodes_under(older):
+            for node in {*nodes_under(outputs)}.difference(nodes_under(older)):
                 node.metadata[MADE_IN_BACKWARD] = True

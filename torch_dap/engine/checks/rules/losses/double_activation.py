@@ -20,12 +20,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .....tensors.graphs import inputs_of
 from .....tensors.torch_internals import saved_axes, saved_number, shape_of_result
 from ....base.stacks import Site, Stack
 from ....ops.finite import dense, read
 from ....ops.operation import Operation
 from ....ops.training import Backward
-from ..observed.graph import COMPILED, REARRANGES, Graph, inputs_of, is_from_compiled_code, kind_of, site_of, source_of
+from ..observed.graph import COMPILED, REARRANGES, Graph, is_from_compiled_code, kind_of, site_of, source_of
 from ..observed.program import Observed
 from ..rule import SilentRule
 

@@ -19,31 +19,23 @@ Fix: Keep loss.detach() or loss.item() in place of the tensor itself, and valida
 
 import gc
 import itertools
-import sys
 import weakref
-from collections import Counter, deque
-from collections.abc import Callable, Collection, Iterator
+from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass, field
-from types import FrameType
-from typing import Any
 
-from torch import Tensor, is_grad_enabled
-from torch.nn import Module, Parameter
+from torch import is_grad_enabled
+from torch.nn import Module
 
-from .....tensors.torch_internals import (
-    base_of,
-    hide_from_compiler,
-    next_sequence_number,
-    saved_tensors_of,
-    sequence_number_of,
-)
+from .....tensors.graphs import node_of, nodes_under
+from .....tensors.torch_internals import next_sequence_number, sequence_number_of
 from ....base.stacks import Site
 from ....check import FunctionCall, FunctionName
 from ....ops.table import tensors_in
 from ....ops.training import Backward, ModuleCall
-from ..observed.graph import goes_through, node_of, nodes_under, site_of
+from ..observed.graph import goes_through, site_of
+from ..observed.kept_graphs import MOST_SEARCHED, Appends, Keeper, Tag, find_keeper, lists_holding
 from ..observed.program import Observed
-from ..observed.tables import storage_of
 from ..observed.values import Stamp, stamp_of
 from ..rule import SilentRule
 
@@ -57,15 +49,6 @@ _MOST_EVALS_OF_A_LINE = 2
 _MOST_CALLS = 500
 _MOST_BACKWARDS = 25
 _MOST_TAGGED = 500
-_MOST_SEARCHED = 200
-_MOST_MEASURED = 200_000
-
-
-class _Tag:
-    """Only the nodes of one step's graph hold it, so it lives exactly as long as one of them does."""
-
-    def __init__(self, step: int) -> None:
-        self.step = step
 
 
 @dataclass
@@ -77,7 +60,7 @@ class _Validation:
     #: The sequence numbers from its first call to its latest. A backward may use any one of them alone.
     nodes: range = range(0)
     #: One for each call from that line. They are numbered as calls, not as steps.
-    tags: list[weakref.ref[_Tag]] = field(default_factory=list)
+    tags: list[weakref.ref[Tag]] = field(default_factory=list)
     calls: int = 0
     #: As the first call left them. None if the calls write them, as an embedding with `max_norm` does.
     weights: list[Stamp] | None = None
@@ -94,11 +77,11 @@ class GraphRetained(SilentRule):
 
     def __init__(self, observed: Observed) -> None:
         super().__init__(observed)
-        self._tags: dict[int, weakref.ref[_Tag]] = {}
+        self._tags: dict[int, weakref.ref[Tag]] = {}
         self._is_settled = False
         #: What will be said once the line that appends to the list is known, or a step has passed.
         self._finding: tuple[Site, str] | None = None
-        self._appended_at: Site | None = None
+        self._appends = Appends(self.context)
         self._evals: Counter[Site] = Counter()
         self._validation: _Validation | None = None
 
@@ -110,9 +93,9 @@ class GraphRetained(SilentRule):
         if self._is_settled or not backward.accumulates:
             return
         self._tags = {step: ref for step, ref in self._tags.items() if ref() is not None}
-        tag = (self._tags[self.step]() if self.step in self._tags else None) or _Tag(self.step)
+        tag = (self._tags[self.step]() if self.step in self._tags else None) or Tag(self.step)
         self._tags[self.step] = weakref.ref(tag)
-        new_nodes = nodes_under(map(node_of, backward.roots), lambda n: n.next_functions and _KEY not in n.metadata)
+        new_nodes = nodes_under(backward.roots, lambda n: n.next_functions and _KEY not in n.metadata)
         for node in itertools.islice(new_nodes, _MOST_TAGGED):
             node.metadata[_KEY] = tag
         if len(self._tags) > _FEWEST_STEPS:
@@ -136,43 +119,24 @@ class GraphRetained(SilentRule):
         if self._finding:
             (site, growth), self._finding = self._finding, None
             detail = f"The graphs of the last {_FEWEST_STEPS} steps are all alive. Each step adds {growth}."
-            self.warn("Each step's graph is kept", self._appended_at or site, detail, [("computed by", site)])
+            self.warn("Each step's graph is kept", self._appends.site or site, detail, [("computed by", site)])
 
     def _find_keeper(self) -> None:
-        keepers = _keepers(_KEY, {step: ref for step, ref in self._tags.items() if step < self.step - 1})
-        if not keepers:
+        earlier = {step: ref for step, ref in self._tags.items() if step < self.step - 1}
+        if (keeper := find_keeper(_KEY, earlier, len(self._tags) - 1)) is None:
             return
-        steps, keeper = max(keepers, key=lambda each: (len(each[0]), -min(each[0])))
-        growth = _growth([node_of(each) for _, each in keepers], len(self._tags) - 1)
-        if len(steps) > 1:  # A running total, whose own nodes belong to no step's backward.
-            nodes = list(itertools.islice(nodes_under([node_of(keeper)]), _MOST_SEARCHED))
+        if keeper.graphs > 1:  # A running total, whose own nodes belong to no step's backward.
+            nodes = list(itertools.islice(nodes_under([keeper.tensor]), MOST_SEARCHED))
             links = [node for node in nodes if node.next_functions and _KEY not in node.metadata]
             sites = Counter(filter(None, (site_of(node, self.context) for node in links[:8] or nodes[:1])))
-            self._finding = (sites.most_common(1)[0][0] if sites else self.here(), growth)
+            self._finding = (sites.most_common(1)[0][0] if sites else self.here(), keeper.growth)
             self._say()
-        else:
-            del keepers
-            holders = list(_collections_holding(keeper))
-            if not any(isinstance(each, deque) and each.maxlen for each in holders):
-                self._finding = (site_of(node_of(keeper), self.context) or self.here(), growth)
-                last_step = self.step + 1
-                self._wait_for_append(set(map(id, holders)), lambda: bool(self._finding) and self.step <= last_step)
+        elif (lists := lists_holding([keeper.tensor], _FEWEST_STEPS)) is not None:
+            self._finding, last_step = self._finding_of(keeper), self.step + 1
+            self._appends.wait_for(lists, lambda: bool(self._finding) and self.step <= last_step)
 
-    def _wait_for_append(self, collections: set[int], waits: Callable[[], bool]) -> None:
-        """Appending runs no operation, so a profile function looks for it for a short while."""
-        self._appended_at = None
-
-        def on_call(frame: FrameType, event: str, callee: Any) -> None:
-            if not (waits() and self.context.plan.is_on):
-                sys.setprofile(None)
-            elif event == "c_call" and callee.__name__ == "append" and id(callee.__self__) in collections:
-                sys.setprofile(None)
-                with self.context.shield():
-                    self._appended_at = self.context.sites.here(frame)
-
-        if collections and sys.getprofile() is None:
-            hide_from_compiler(on_call)
-            sys.setprofile(on_call)
+    def _finding_of(self, keeper: Keeper) -> tuple[Site, str]:
+        return site_of(node_of(keeper.tensor), self.context) or self.here(), keeper.growth
 
     # In a validation
 
@@ -220,7 +184,7 @@ class GraphRetained(SilentRule):
         return validation.model() is call.module and validation.site is self.here()
 
     def _tag(self, validation: _Validation, call: ModuleCall) -> None:
-        tag = _Tag(len(validation.tags))
+        tag = Tag(len(validation.tags))
         validation.tags.append(weakref.ref(tag))
         for node in filter(None, map(node_of, call.results)):
             node.metadata[_CALL_KEY] = tag
@@ -229,26 +193,16 @@ class GraphRetained(SilentRule):
         earlier = dict(enumerate(validation.tags[:-1]))
         if all(ref() for ref in earlier.values()):
             gc.collect()
-        keepers = _keepers(_CALL_KEY, earlier) if all(ref() for ref in earlier.values()) else []
-        if not keepers:
+        keeper = find_keeper(_CALL_KEY, earlier, len(earlier)) if all(ref() for ref in earlier.values()) else None
+        # With no backward to free them, the tensors that the first call's graph has saved are among its peers.
+        lists = lists_holding(keeper.peers, _FEWEST_STEPS) if keeper and keeper.graphs == 1 else set()
+        if keeper is None or lists is None:
             self._follow(None)
             return
-        calls, keeper = max(keepers, key=lambda each: (len(each[0]), -min(each[0])))
-        growth = _growth([node_of(each) for _, each in keepers], len(earlier))
-        validation.finding = (site_of(node_of(keeper), self.context) or self.here(), growth)
+        validation.finding, last_call = self._finding_of(keeper), validation.calls + _FEWEST_CALLS
         if _stamps(call.module) != validation.weights:
             validation.weights = None
-        # With no backward to free them, the tensors that the first call's graph has saved are among these.
-        firsts = [each for numbers, each in keepers if numbers == calls] if len(calls) == 1 else []
-        del keepers
-        holders = list(_collections_holding(*firsts)) if firsts else []
-        if any(isinstance(each, deque) and each.maxlen for each in holders):
-            self._follow(None)
-        else:
-            last_call = validation.calls + _FEWEST_CALLS
-            self._wait_for_append(
-                set(map(id, holders)), lambda: self._validation is validation and validation.calls < last_call
-            )
+        self._appends.wait_for(lists, lambda: self._validation is validation and validation.calls < last_call)
 
     def _weigh(self, validation: _Validation, backward: Backward) -> None:
         """A backward may still come for the graphs, until they are gone or their weights have been written."""
@@ -268,42 +222,9 @@ class GraphRetained(SilentRule):
                 f"Each call adds {growth}."
             )
             related = [("computed by", site), ("called with gradients on", validation.site)]
-            self.warn("Each batch's graph is kept", self._appended_at or site, detail, related)
-            self._appended_at = None
+            self.warn("Each batch's graph is kept", self._appends.site or site, detail, related)
+            self._appends.site = None
 
 
 def _stamps(model: Module) -> list[Stamp]:
     return [stamp_of(each) for each in model.parameters()]
-
-
-def _keepers(key: str, tags: dict[int, weakref.ref[_Tag]]) -> list[tuple[set[int], Tensor]]:
-    """The tensors whose history has some of these tags, with their numbers."""
-    found = []
-    for tensor in [each for each in gc.get_objects() if type(each) is Tensor and node_of(each) is not None]:
-        nodes = itertools.islice(nodes_under([node_of(tensor)]), _MOST_SEARCHED)
-        met = (node.metadata.get(key) for node in nodes if node.next_functions)
-        numbered = ((tag.step, tag) for tag in met if tag)
-        # Others are from an earlier look, or from an earlier program in this process.
-        if steps := {step for step, tag in numbered if step in tags and tags[step]() is tag}:
-            found.append((steps, tensor))
-    return found
-
-
-def _collections_holding(*tensors: Tensor) -> Iterator[object]:
-    """Long lists that have one of them as an item, or in an item."""
-    holders = [each for each in gc.get_referrers(*tensors) if isinstance(each, list | deque | tuple | dict)]
-    for each in (*holders, *gc.get_referrers(*holders)):
-        if isinstance(each, list | deque) and len(each) >= _FEWEST_STEPS:
-            yield each
-
-
-def _growth(roots: list[Any], steps: int) -> str:
-    nodes, sizes = 0, {}
-    for node in itertools.islice(nodes_under(roots), _MOST_MEASURED):
-        nodes += 1
-        for tensor in saved_tensors_of(node):
-            if not isinstance(base_of(tensor), Parameter) and (storage := storage_of(tensor)) is not None:
-                sizes[storage.data_ptr()] = storage.nbytes()
-    size = sum(sizes.values()) / steps
-    amount = f"{size / 1e6:,.1f} MB" if size >= 1e6 else f"{size / 1e3:.1f} kB"
-    return f"{round(nodes / steps)} autograd nodes" + (f" and {amount} of saved tensors" if size >= 100 else "")

@@ -18,12 +18,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .....tensors.graphs import inputs_of, node_of
 from .....tensors.torch_internals import saved_axes, shape_of_result
 from ....base.stacks import Site
 from ....ops.finite import dense, read
 from ....ops.operation import Operation
 from ....ops.training import Backward
-from ..observed.graph import COMPILED, REARRANGES, Graph, inputs_of, kind_of, node_of, site_of, source_of
+from ..observed.graph import COMPILED, REARRANGES, Graph, kind_of, site_of, source_of
 from ..observed.program import Observed
 from ..rule import SilentRule
 

@@ -1,11 +1,9 @@
 """The autograd graph of a backward pass."""
 
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-from torch import Tensor
-
+from .....tensors.graphs import inputs_of, node_of, nodes_under
 from .....tensors.torch_internals import sequence_number_of
 from ....base.stacks import Site
 from ....context import Context
@@ -24,18 +22,6 @@ def kind_of(node: Any) -> str:
     return type(node).__name__.partition("Backward")[0]
 
 
-def node_of(tensor: object) -> Any:
-    try:
-        return tensor.grad_fn if isinstance(tensor, Tensor) else None
-    except RuntimeError:  # A view that was made under `no_grad`, and whose base has since been written.
-        return None
-
-
-def inputs_of(node: Any) -> list[Any]:
-    """None for each input that needs no gradient."""
-    return [following for following, _ in node.next_functions]
-
-
 def source_of(node: Any, across: frozenset[str] = REARRANGES) -> Any:
     """The node that computed this one's values, which may be itself. None stays None."""
     while kind_of(node) in across:
@@ -45,18 +31,6 @@ def source_of(node: Any, across: frozenset[str] = REARRANGES) -> Any:
 
 def is_from_compiled_code(tensor: object) -> bool:
     return kind_of(source_of(node_of(tensor))) == COMPILED
-
-
-def nodes_under(roots: Iterable[Any], enters: Callable[[Any], bool] = lambda node: True) -> Iterator[Any]:
-    """The nearest first."""
-    pending, seen = deque(roots), {None}
-    while pending:
-        node = pending.popleft()
-        if node not in seen:
-            seen.add(node)
-            if enters(node):
-                yield node
-                pending.extend(inputs_of(node))
 
 
 def goes_through(backward: Backward, numbers: range) -> bool:
@@ -81,7 +55,7 @@ class Graph:
     def __init__(self, backward: Backward) -> None:
         self._by_kind: dict[str, list[Any]] = {}
         self._users: dict[Any, list[Any]] = {}
-        for node in nodes_under(map(node_of, backward.roots)):
+        for node in nodes_under(backward.roots):
             self._by_kind.setdefault(kind_of(node), []).append(node)
             for given in inputs_of(node):
                 self._users.setdefault(given, []).append(node)

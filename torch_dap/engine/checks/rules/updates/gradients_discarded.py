@@ -20,6 +20,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 from torch.optim import Optimizer
 
+from .....tensors.graphs import node_of
 from .....tensors.torch_internals import has_gradient_hooks
 from ....base.stacks import Site
 from ....check import FunctionCall
@@ -27,7 +28,6 @@ from ....ops.operation import Operation
 from ....ops.table import tensors_in
 from ....ops.thread_state import ThreadState
 from ....ops.training import Backward, Update
-from ..observed.graph import node_of
 from ..observed.program import Observed
 from ..observed.tables import Labels, WeakTable
 from ..observed.values import CLEARINGS, Stamp, are_nonzero, cleared_by, copy_of, gradient_stamp, spread
