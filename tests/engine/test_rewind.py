@@ -11,12 +11,16 @@ import torch
 from tests.support.programs import execute, marked, python, run, watching, write
 from torch_dap import TensorBreak, guard
 
-#: Late enough for the checks to have gone dormant.
+#: Late enough for the checks to have gone dormant, unless the program has `stirs` set.
 LATE = 45
 
 TRAIN = f"""
+stirs = False
+
 def batches():
     for step in range({LATE + 2}):
+        if stirs and step == {LATE - 3}:
+            torch.zeros(1).log().exp()
         keep = torch.ones(4, 1)
         keep[2] = step != {LATE}
         yield torch.rand(4, 4) + 1, keep
@@ -239,6 +243,15 @@ def test_a_late_fault_gets_its_line(tmp_path, net, loop):
     hit = seen.hits[0]
     assert hit.origin.line in marked(path), hit.message
     assert hit.step >= LATE and (hit.rewound, hit.origin.address, seen.notices) == (True, None, [])
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+@pytest.mark.parametrize("net", [FORWARD, BACKWARD], ids=["forward", "backward"])
+@pytest.mark.sampled(3)
+def test_so_does_one_that_comes_soon_after_a_harmless_inf(tmp_path, net, loop):
+    path, seen = late(tmp_path, "stirs = True" + net + LOOPS[loop])
+    hit = seen.hits[0]
+    assert hit.origin.line in marked(path) and hit.step >= LATE and hit.rewound, hit.message
 
 
 @pytest.mark.parametrize("name", OTHER_FAULTS)

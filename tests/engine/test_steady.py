@@ -14,6 +14,7 @@ from tests.support.programs import execute, marked, watching, write
 from torch_dap.engine.core import get_engine
 from torch_dap.engine.ops.call_sites import Sites
 from torch_dap.engine.ops.module_names import ModuleNames
+from torch_dap.engine.plan import FIRST_STEPS, FULL_STEP_EVERY
 from torch_dap.engine.rewind.steady.backwards import SteadyBackwards
 from torch_dap.engine.rewind.steady.calls import SteadyCalls
 from torch_dap.engine.rewind.steady.losses import SteadyLoss
@@ -277,6 +278,32 @@ def test_a_healthy_job_is_quiet_and_ends_as_under_plain_python(tmp_path, monkeyp
     seen, weights, _ = both_ways(path, monkeypatch)
     assert (seen.hits, seen.warnings) == ([], [])
     assert weights == repr([each.tolist() for each in execute(path)["net"].parameters()])
+
+
+@pytest.mark.parametrize(
+    ("parts", "also_long"),
+    [
+        ({}, ()),
+        ({"model": COMPILED}, ()),
+        ({"forward": "hidden = hidden + torch.full((4, 4), -math.inf).triu(1).softmax(1)"}, ()),
+        ({"before": "if is_late: torch.zeros(1).log().exp()"}, range(STEP, STEP + 16)),
+    ],
+    ids=["plain", "compiled", "a mask in the call", "an Inf between calls"],
+)
+def test_it_is_taken_soon_after_the_steps_that_are_watched_in_full(tmp_path, monkeypatch, parts, also_long):
+    """Each step that goes the long way costs twice as much, in every period of a long job."""
+    short_steps, original = set(), SteadyLoss.run
+
+    def run(self, args):
+        if (loss := original(self, args)) is not None:
+            short_steps.add(get_engine().step)
+        return loss
+
+    monkeypatch.setattr(SteadyLoss, "run", run)
+    told(written(tmp_path, more=470, **parts))
+    settling = {*range(FIRST_STEPS + 5), *range(FULL_STEP_EVERY, FULL_STEP_EVERY + 10)}
+    assert set(range(STEP + 470)) - short_steps <= settling | {*also_long}
+    assert short_steps.isdisjoint(also_long[1:12])
 
 
 def test_the_last_site_is_given_only_for_the_same_stack():

@@ -83,6 +83,7 @@ class NonFinite(Check):
         self._training.reset()
         self._reads.forget()
         self._backwards.forget()
+        self._steps_to_rest = 1
 
     def offer_waiting(self, triggers: Sequence[Trigger]) -> None:
         self._backwards.offer_to(triggers)
