@@ -256,6 +256,14 @@ FAULTS = {
         root.to_dense().tolist()  # HARM
         """,
     ),
+    "a sparse tensor that may repeat an index": (
+        "sqrt",
+        """
+        weights = (-torch.ones(2)).sqrt()  # ORIGIN
+        edges = torch.sparse_coo_tensor([[0, 0], [1, 1]], weights, (2, 2), check_invariants=True)
+        torch.sparse.mm(edges, torch.ones(2, 2)).tolist()  # HARM
+        """,
+    ),
     "an operation that raises on it": (
         "softmax of a row that is all -inf",
         """

@@ -10,7 +10,7 @@ from torch import Tensor, UntypedStorage
 
 from ...tensors.chunks import pieces
 from ...tensors.devices import is_off_limits
-from ...tensors.torch_internals import item_of, norms_of, set_grad_enabled, untransformed
+from ...tensors.torch_internals import item_of, norms_of, set_grad_enabled, uncoalesced_values, untransformed
 from ...tensors.values import PLAIN_TYPES, has_all_its_memory, readable, unwrapped
 from .table import OpInfo, tensors_in
 
@@ -170,7 +170,7 @@ def memory_of(tensor: Tensor) -> Tensor | None:
     local: Any = unwrapped(tensor)
     if local is None or (local.layout is torch.strided and not local.is_nested):
         return local  # type: ignore[no-any-return]
-    return None if local.layout is torch.sparse_coo and not local.is_coalesced() else memory_of(local.values())
+    return memory_of(uncoalesced_values(local) if local.layout is torch.sparse_coo else local.values())
 
 
 def _real_values(tensor: Tensor) -> Tensor | None:

@@ -28,6 +28,11 @@ def sparse_indices(tensor: Tensor) -> Tensor:
     return tensor._indices()
 
 
+def uncoalesced_values(sparse: Tensor) -> Tensor:
+    """`values()` refuses a COO tensor that may repeat an index, as the gradient of an embedding does."""
+    return sparse._values()
+
+
 def base_of(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
