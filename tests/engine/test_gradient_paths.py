@@ -6,6 +6,7 @@ import weakref
 import pytest
 
 from tests.support.programs import execute, marked, watching, write
+from torch_dap.engine.rewind import inputs
 from torch_dap.engine.rewind.callees import Callee
 
 STEP = 54
@@ -30,8 +31,9 @@ class Encoder(nn.Linear):
 torch.manual_seed(0)
 net, encoder, scores = Net(), Encoder(4, 4), nn.Parameter(torch.ones(4))
 codes = [torch.full((4,), float(step != STEP), requires_grad=True) for step in range(STEP + 1)]
+Optimizer = torch.optim.Adam
 {setup}
-optimizer = torch.optim.Adam([*net.parameters(), *encoder.parameters(), scores, *codes], 1e-3)
+optimizer = Optimizer([*net.parameters(), *encoder.parameters(), scores, *codes], 1e-3)
 def refill():
     optimizer.param_groups[0]["params"] = [*net.parameters(), *encoder.parameters(), scores, *codes]
 for step in range(STEP + 1):
@@ -131,6 +133,36 @@ CASES = {
         "forward": "return (self.head(hidden).sigmoid() * keep).sqrt() + 1  # BLAMED",
         "call": "head(net(x, keep))",
     },
+    "an input to which the result is added": {
+        "before": "state = encoder(x, 1) * keep; state += net(x, code=state)[:, :1]",
+        "forward": CODE,
+        "call": "state",
+    },
+    "the call that made such an input": {
+        "before": "state = encoder(x, keep) + 1; state += net(x, code=state)[:, :1]",
+        "forward": "hidden = hidden + code",
+        "call": "state",
+        **IN_ENCODER,
+    },
+    "data to which the result is added": {
+        "before": "state = torch.zeros(4, 4); state += net(x, keep, state)[:, :1]",
+        "forward": root_of("self.points") + "\n        hidden = hidden + code.sqrt()",
+        "call": "state",
+    },
+    "a buffer that is filled for each call": {
+        "before": "buffer = torch.empty(2)",
+        "forward": "keep = keep.clone()\n        " + root_of("self.points"),
+        "call": "sum(net(x, buffer.fill_(each)[0]) for each in (keep, 1, 1))",
+    },
+    "a divisor that is counted down after the call": {
+        "before": "left = torch.ones(()); out = net(x, keep, left); left -= 1",
+        "forward": root_of("self.points") + "\n        hidden = hidden / code.clone()",
+        "call": "out",
+    },
+    "a sparse gradient": {
+        "setup": "net.table = nn.Embedding(3, 4, sparse=True); Optimizer = torch.optim.SGD",
+        "forward": root_of("self.table(torch.tensor([0, 1, 1, 2]))"),
+    },
     "a result that another call ignores, before its own backward": {
         "before": "encoded = encoder(x, keep); net(x, code=encoded).sum().backward()",
         "call": "encoded",
@@ -184,6 +216,19 @@ def test_the_line_is_named_before_the_update(tmp_path, case):
     assert "was about to put it in the weights" in hit.message and not seen.notices
 
 
+@pytest.mark.parametrize("row", [0, 1])
+def test_with_no_room_for_a_copy_only_an_input_that_was_written_costs_the_line(tmp_path, monkeypatch, row):
+    monkeypatch.setattr(inputs, "_MOST_BYTES", 0)
+    before = f"rows = keep.repeat(2, 4); out = net(x, code=rows[0]); rows[{row}] = 1"
+    forward = "hidden = hidden + (self.points * code.clone()).sqrt()  # BLAMED"
+    path = program(tmp_path, before=before, forward=forward, call="out")
+    with watching("harm", check="auto") as seen:
+        execute(path)
+    hit = seen.hits[0]
+    assert ("too large to copy has been overwritten" in hit.message) is (row == 0)
+    assert ([hit.origin.line] == marked(path, "BLAMED")) is (row == 1)
+
+
 def test_a_replaced_parameter_is_freed(tmp_path):
     before = "if step == STEP - 4: old = weakref.ref(net.points); del optimizer.state[net.points]; "
     path = program(tmp_path, setup="import weakref", before=before + "net.points = nn.Parameter(x[0]); refill()")
@@ -228,6 +273,7 @@ HOLDERS = {
     "an argument that is used again": ("code[0] = hidden", "net(each, code=shared)"),
     "an argument that is returned": ("code[0] = hidden; return code", "net(each, code={})[0]"),
     "an argument in which the caller keeps the result": ("", "(batch := {}).setdefault(0, net(each, code=batch))"),
+    "an input to which the result is added": ("return hidden + code", "each.add_(net(x, code=each))"),
     "a state that it detaches": ("return hidden + code.detach()", "(state := net(each, code=state).tanh())"),
 }
 
@@ -237,7 +283,7 @@ HOLDERS = {
 def test_calls_with_no_backward_do_not_keep_each_other_alive(tmp_path, case, mode):
     """As in a validation that lacks `no_grad`."""
     forward, call = HOLDERS[case]
-    before = f"""each = x
+    before = f"""each = x.clone()
     if step in (STEP - 20, STEP):
         net.{mode}()
         inputs = [[each := x.clone(), {call}] and ref(each) for _ in range(30)]

@@ -16,6 +16,9 @@ PROGRAMS = {
         y.sum().backward()
         result = torch.cat([y, weight.grad])
         """,
+    "a module that is given by keyword": """
+        result = nn.Module.__call__(self=nn.Linear(2, 2), input=torch.ones(2))
+        """,
     "flex_attention": """
         from torch.nn.attention.flex_attention import flex_attention
         q, bias = torch.randn(1, 1, 16, 16), torch.randn(16)

@@ -70,7 +70,7 @@ class ModuleCallHooks:
             """It runs for every layer, so it passes the arguments on as they came, with the module among them."""
             if is_dynamo_compiling():
                 return original(*args, **kwargs)
-            if ours.value[0].is_inside:
+            if ours.value[0].is_inside or not args:
                 outermost = None
             elif (outermost := ours.value[1].begin(args[0], args[1:], kwargs)) is None:
                 outermost = call_outermost(args[0], args[1:], kwargs)

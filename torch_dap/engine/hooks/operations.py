@@ -6,6 +6,8 @@ from threading import get_ident
 from time import perf_counter
 from typing import Any
 
+from torch import is_grad_enabled
+
 from ...tensors import devices
 from ...tensors import torch_internals as internals
 from ..base.stacks import Site, receives_from_a_process
@@ -55,7 +57,13 @@ class Operations:
         return None if state.backward_frame else site
 
     def note_write(self, state: ThreadState, info: OpInfo, args: Any, kwargs: Any) -> None:
-        self._context.plan.emit("before_write", Operation(self._context, state, info, args, kwargs))
+        context, calls = self._context, state.calls
+        context.plan.emit("before_write", Operation(context, state, info, args, kwargs))
+        if calls and calls.live.calls and state.backward_frame is None and state.rerun is None:
+            is_recorded = is_grad_enabled() and any(each.requires_grad for each in tensors_in(args))
+            with context.shield():
+                for _, target, _ in info.written(args, kwargs):
+                    calls.inputs.before_write(target, is_recorded, context.history.first_live_node)
 
     def run_in_detail(
         self,

@@ -38,6 +38,8 @@ class KeptCall:
     awaits_backward = True
     #: A rerun has drawn from a generator whose state was not kept.
     lacks_draws = False
+    #: One was overwritten, and there was no room for a copy.
+    has_lost_an_input = False
     #: How many times it has called `backward`.
     backwards = 0
     #: Of the objects among the arguments, if there are any.
@@ -57,8 +59,8 @@ class KeptCall:
     #: Its inputs and what else was left for it in attributes, and those among them that get gradients of their own.
     given: Sequence[Tensor] = ()
     leaves: Sequence[Tensor] = ()
-    #: By `id`, for tensors that have since been cut from their graph or overwritten, the edge that they had.
-    lost_edges: Mapping[int, Edge] = MappingProxyType({})
+    #: By `id`, the edge that a tensor had, in case it is cut from its graph or overwritten.
+    first_edges: Mapping[int, Edge] = MappingProxyType({})
     step = 0
 
     def __init__(
@@ -111,8 +113,9 @@ class KeptCall:
             self.earlier_outputs = [sequence_number_of(each.grad_fn) for each in held if _is_output(each)]
         self.sources = [tensor.grad_fn for tensor in given if tensor.grad_fn is not None]
         self.leaves = [tensor for tensor in given if tensor.requires_grad and tensor.is_leaf]
-        if self.copies:
-            self.lost_edges = {key: edge_of(each) for key, (each, _) in self.copies.items() if each.grad_fn is not None}
+        if self.sources or self.copies:
+            at_risk = (*self.inputs, *(each for each, _ in self.copies.values()))
+            self.first_edges = {id(each): edge_of(each) for each in at_risk if each.grad_fn is not None}
         self.first_node = next_sequence_number()
 
     def learn(self) -> None:
@@ -137,7 +140,7 @@ class KeptCall:
             for key, value in contents.items():
                 if isinstance(value, Tensor) and value.grad_fn is not None and _was_replaced(value, self.before, key):
                     contents[key] = cut = value.detach()
-                    self.lost_edges = {**self.lost_edges, id(cut): edge_of(value)}
+                    self.first_edges = {**self.first_edges, id(cut): edge_of(value)}
         if is_lesson and self.edges and self.callee.allowance is None and self._holds_a_graph(outputs):
             self.callee.allowance = Allowance()
         return outputs

@@ -218,11 +218,11 @@ class Rerun:
         if id(value) not in self.stand_ins:
             if value.requires_grad and value.is_leaf:
                 return value
-            values = value
+            values, edge = value, None if value.grad_fn is None else edge_of(value)
             if id(value) in self.call.copies:
-                values = self.call.copies[id(value)][1].clone()
+                values, edge = self.call.copies[id(value)][1].clone(), None
                 self._context.plan.emit("reproduced", values, value, "")
-            if edge := self.call.lost_edges.get(id(value), None if value.grad_fn is None else edge_of(value)):
+            if edge := self.call.first_edges.get(id(value), edge):
                 enter: Any = _Entrance.apply
                 values = enter(self._anchor, [values], lambda each: self.passed_on.append((edge, each)))
             elif type(value) is Tensor and not value.is_inference():

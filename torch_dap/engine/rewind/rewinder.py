@@ -232,6 +232,8 @@ class Rewinder:
         prepare: Callable[[Rerun, str], None] | None = None,
         spills: int = 0,
     ) -> tuple[bool, str | None]:
+        if call.has_lost_an_input:
+            return False, "an input that was too large to copy has been overwritten since"
         rerun, note = Rerun(self._context, state, call, seed), "" if seed is None else _OTHER_DRAWS
         if prepare:
             prepare(rerun, note)

@@ -22,6 +22,7 @@ from .calls import KeptCall, LiveCalls
 from .failures import Failures
 from .gradients import Updates
 from .held_graphs import Allowance
+from .inputs import LiveInputs
 from .leaves import Leaves
 from .pending import Answer, PendingTests, flags_of_results, read_flags
 from .rewinder import Rewinder
@@ -39,6 +40,7 @@ _STEPS_KEPT, _STEPS_KEPT_FOR_BACKWARD = 2, 16
 class ThreadCalls:
     def __init__(self, context: Context) -> None:
         self.live = LiveCalls()
+        self.inputs = LiveInputs(self.live)
         self.pending = PendingTests(context)
         with context.shield():
             self.keeper = internals.GradientKeeper()
