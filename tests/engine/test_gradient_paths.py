@@ -163,6 +163,22 @@ CASES = {
         "setup": "net.table = nn.Embedding(3, 4, sparse=True); Optimizer = torch.optim.SGD",
         "forward": root_of("self.table(torch.tensor([0, 1, 1, 2]))"),
     },
+    "a sparse gradient that is added to": {
+        "setup": "net.table = nn.Embedding(3, 4, sparse=True); Optimizer = torch.optim.SGD",
+        "before": "net(x, keep).sum().backward()",
+        "forward": root_of("self.table(torch.tensor([0, 1, 1, 2]))"),
+        "call": "net(x)",
+    },
+    "the first call of a rollout in place that has just grown longer": {
+        "before": "state = torch.zeros(4, 4); keeps = [keep] + [1] * (11 if step == STEP else 1)",
+        "forward": root_of("self.points") + "\n        hidden = hidden + code",
+        "call": "[state.add_(net(x, each, state)[:, :1]) for each in keeps][-1]",
+    },
+    "a chunk whose base is written": {
+        "before": "base = encoder(x, 1) * keep; out = net(x, code=base.chunk(4)[0]); base += 1",
+        "forward": CODE,
+        "call": "out",
+    },
     "a result that another call ignores, before its own backward": {
         "before": "encoded = encoder(x, keep); net(x, code=encoded).sum().backward()",
         "call": "encoded",
@@ -216,17 +232,25 @@ def test_the_line_is_named_before_the_update(tmp_path, case):
     assert "was about to put it in the weights" in hit.message and not seen.notices
 
 
-@pytest.mark.parametrize("row", [0, 1])
-def test_with_no_room_for_a_copy_only_an_input_that_was_written_costs_the_line(tmp_path, monkeypatch, row):
+#: What is written after a call on the first column, whether the line is still found, and what is said of the input.
+WITH_NO_ROOM = {
+    "columns[:, 1] = 1": (True, None),
+    "columns[:, 1] = 1; columns[:, 0] = 1": (False, "had been overwritten"),
+    "columns[0, 0] = 1": (True, "found with its new values"),
+}
+
+
+@pytest.mark.parametrize("writes", WITH_NO_ROOM)
+def test_with_no_room_for_a_copy_the_report_says_if_an_input_was_overwritten(tmp_path, monkeypatch, writes):
     monkeypatch.setattr(inputs, "_MOST_BYTES", 0)
-    before = f"rows = keep.repeat(2, 4); out = net(x, code=rows[0]); rows[{row}] = 1"
+    before = f"columns = keep.repeat(4, 2); out = net(x, code=columns[:, 0]); {writes}"
     forward = "hidden = hidden + (self.points * code.clone()).sqrt()  # BLAMED"
     path = program(tmp_path, before=before, forward=forward, call="out")
     with watching("harm", check="auto") as seen:
         execute(path)
-    hit = seen.hits[0]
-    assert ("too large to copy has been overwritten" in hit.message) is (row == 0)
-    assert ([hit.origin.line] == marked(path, "BLAMED")) is (row == 1)
+    hit, (is_found, words) = seen.hits[0], WITH_NO_ROOM[writes]
+    assert ([hit.origin.line] == marked(path, "BLAMED")) is is_found
+    assert words in hit.message if words else "too large to copy" not in hit.message
 
 
 def test_a_replaced_parameter_is_freed(tmp_path):

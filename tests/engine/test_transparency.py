@@ -19,6 +19,9 @@ PROGRAMS = {
     "a module that is given by keyword": """
         result = nn.Module.__call__(self=nn.Linear(2, 2), input=torch.ones(2))
         """,
+    "a write to a nested tensor": """
+        result = torch.nested.nested_tensor([torch.ones(2), torch.ones(3)]).mul_(2).to_padded_tensor(0)
+        """,
     "flex_attention": """
         from torch.nn.attention.flex_attention import flex_attention
         q, bias = torch.randn(1, 1, 16, 16), torch.randn(16)

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from ...tensors import torch_internals as internals
-from ...tensors.references import references_to
+from ...tensors.references import reference_to, references_to
 from ..context import Context
 from ..ops.call_sites import run_as_if_at
 from ..ops.finite import all_finite, kinds_of_each, measure
@@ -144,12 +144,17 @@ class BackwardWatcher:
         self, backward: Backward, graph: Graph | None, inner: Any, leaves: list[Tensor], gradients: list[Tensor]
     ) -> None:
         context, state, bad, bad_loss = self._context, backward.state, [], None
+        sparse = self._watcher.calls_of(state).sparse_gradients
         with context.shield():
             kinds = kinds_of_each(gradients)
             bad = [(leaf, each) for leaf, each, kind in zip(leaves, gradients, kinds, strict=True) if kind]
             if backward.accumulates:
                 bad = self._leaves.newly_bad(bad)
                 backward.add_parameters([leaf for leaf, _ in bad])
+            for gradient in (each for _, each in bad if each.is_sparse):
+                if (earlier := sparse.get(reference_to(gradient))) is not None:
+                    context.plan.emit("reproduced", gradient, earlier, None)
+                sparse[reference_to(gradient)] = internals.uncoalesced_values(gradient.detach())
             bad_loss = next(
                 (each for each in backward.losses if context.is_marked(each) and not all_finite([each])), None
             )

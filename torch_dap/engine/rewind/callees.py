@@ -91,7 +91,7 @@ class Callee:
         count = self._counts.get((True, True), 0)
         if count < _FIRST_IN_TRAINING or not count & (count - 1) or self.is_outdated:
             return False
-        if self._debt or self.obstacle or self.devices or self.allowance:
+        if self._debt or self.obstacle or self.devices:
             return False
         if self.changes or self.overwrites or self.overwrites_arguments or self.buffers:
             return False

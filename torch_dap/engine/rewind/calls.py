@@ -176,6 +176,24 @@ class KeptCall:
         if isinstance(tensor, Tensor) and id(tensor) not in self.copies and unwrapped(tensor) is not None:
             self.copies[id(tensor)] = (tensor, tensor.detach().clone())
 
+    def detach_input(self, position: int) -> bool:
+        """Holds only its values, and not whatever graph it gets. False if one of the program's objects may hold it."""
+        old = self.inputs[position]
+        if self.argument_objects is not None or type(old) is not Tensor:
+            return False
+        new = old.detach()
+        vars(new).update(vars(old))
+
+        def swapped(value: Any) -> Any:
+            return new if value is old else value
+
+        self.args, self.kwargs = tuple(map(swapped, self.args)), {k: swapped(v) for k, v in self.kwargs.items()}
+        self.inputs, self.given = list(map(swapped, self.inputs)), list(map(swapped, self.given))
+        self.first_edges = {id(new) if key == id(old) else key: edge for key, edge in self.first_edges.items()}
+        if id(old) in self.copies:
+            self.copies[id(new)] = (new, self.copies.pop(id(old))[1])
+        return True
+
     def outputs_of(self, result: Any, before: Sequence[tuple[Any, Contents]]) -> list[Tensor]:
         """What it returned, and then what it left in objects, as a hook that keeps activations does."""
         outputs = [result] if isinstance(result, Tensor) else list(tensors_under(result))

@@ -4,15 +4,17 @@ import weakref
 from itertools import takewhile
 
 from torch import Tensor
-from torch.nn import Parameter
 
-from ...tensors.values import last_offset
 from ..ops.finite import memory_of
+from ..ops.regions import Region
 from .calls import KeptCall, LiveCalls
 from .held_graphs import Allowance
 
 _MOST_BYTES, _MOST_LISTED = 64 << 20, 10_000
-_Reader = tuple[weakref.ref[KeptCall], int]
+#: Of the inputs that lie in other parts of a written storage. To go on with all frames of a rollout would be quadratic.
+_MOST_FOLLOWED = 16
+#: A call, the position among its inputs, and where that lies in its storage.
+_Reader = tuple[weakref.ref[KeptCall], int, Region]
 
 
 class LiveInputs:
@@ -20,7 +22,7 @@ class LiveInputs:
 
     def __init__(self, live: LiveCalls) -> None:
         self._live = live
-        #: By `id` of a storage, each call that was given it, and the position among its inputs.
+        #: By `id` of a storage.
         self._readers: dict[int, list[_Reader]] = {}
         self._last_backward = self._listed_to = self._count = self._bytes = 0
 
@@ -30,37 +32,42 @@ class LiveInputs:
             self._readers, self._last_backward = {}, last_backward
             self._listed_to = self._count = self._bytes = 0
         self._list_new_calls()
-        if (written := memory_of(target)) is None:
+        memory = memory_of(target)
+        if memory is None or not (readers := self._readers.pop(storage := id(memory.untyped_storage()), None)):
             return
-        for reference, position in self._readers.pop(id(written.untyped_storage()), ()):
-            if (call := reference()) is not None and call in self._live.calls:
-                if is_recorded:  # The input may now lead to the call's own graph.
-                    call.callee.allowance = call.callee.allowance or Allowance()
-                if not call.is_watched:
-                    self._preserve(call, call.inputs[position], written)
+        written, untouched = Region.of(memory), []
+        for reference, position, region in readers:
+            if (call := reference()) is None or call not in self._live.calls:
+                continue
+            # The input may now lead to the call's own graph, which would then never be freed.
+            if is_recorded and not call.detach_input(position):
+                call.callee.allowance = call.callee.allowance or Allowance()
+            if not region.overlaps(written):
+                untouched.append((reference, position, region))
+            elif not call.is_watched:
+                self._preserve(call, call.inputs[position])
+        self._readers[storage] = untouched[-_MOST_FOLLOWED:]
 
     def _list_new_calls(self) -> None:
-        for call in list(takewhile(lambda each: each.end_node > self._listed_to, reversed(self._live.calls.copy()))):
-            self._listed_to, self._count = max(self._listed_to, call.end_node), self._count + 1
+        for call in reversed([*takewhile(lambda each: each.end_node > self._listed_to, reversed([*self._live.calls]))]):
+            self._listed_to, self._count = call.end_node, self._count + 1
             self._bytes += sum(_size_of(copy) for _, copy in call.copies.values())
             for position, tensor in enumerate(call.inputs):
-                if not isinstance(tensor, Parameter) and (memory := memory_of(tensor)) is not None:
-                    self._readers.setdefault(id(memory.untyped_storage()), []).append((weakref.ref(call), position))
+                # A rerun is given a leaf itself, to learn which gradient is whose.
+                if not any(tensor is leaf for leaf in call.leaves) and (memory := memory_of(tensor)) is not None:
+                    reader = (weakref.ref(call), position, Region.of(memory))
+                    self._readers.setdefault(id(memory.untyped_storage()), []).append(reader)
 
-    def _preserve(self, call: KeptCall, tensor: Tensor, written: Tensor) -> None:
-        if id(tensor) in call.copies or (memory := memory_of(tensor)) is None:
+    def _preserve(self, call: KeptCall, tensor: Tensor) -> None:
+        if id(tensor) in call.copies:
             return
-        if self._bytes + _size_of(memory) <= _MOST_BYTES:
-            self._bytes += _size_of(memory)
+        if self._bytes + (size := _size_of(tensor)) <= _MOST_BYTES:
+            self._bytes += size
             call.preserve(tensor)
-        elif _may_overlap(memory, written):
+        else:
             call.has_lost_an_input = True
 
 
 def _size_of(tensor: Tensor) -> int:
-    return tensor.numel() * tensor.element_size()
-
-
-def _may_overlap(*tensors: Tensor) -> bool:
-    starts = [each.storage_offset() * each.element_size() for each in tensors]
-    return bool(max(starts) < min((last_offset(each) + 1) * each.element_size() for each in tensors))
+    memory = memory_of(tensor)
+    return 0 if memory is None else memory.numel() * memory.element_size()

@@ -32,6 +32,8 @@ Gradients = list[tuple[Tensor, Tensor]]
 _SECONDS_OF_OTHER_DRAWS = 10
 _MOST_OTHER_DRAWS = 500
 _OTHER_DRAWS = "Compiled code draws other random numbers than eager code, so this line was found by trying other draws."
+_OTHER_INPUTS = "An input that was too large to copy was overwritten, so this line was found with its new values."
+_NOT_ON_OTHER_INPUTS = "and did not when it ran again, but an input that was too large to copy had been overwritten"
 _NO_ROOM = "it ran out of memory"
 _NOT_WHEN_EAGER = (
     "and did not when it ran again eagerly on the same inputs. That points to the compiler, a kernel or the hardware. "
@@ -97,7 +99,7 @@ class Rewinder:
             rerun.backward(graph.reached[rerun.call])
             with context.shield():
                 found.extend((gradient, note) for _, gradient in rerun.passed_on if kinds_of(gradient))
-            if not note:
+            if rerun.seed is None:
                 for edge, gradient in rerun.passed_on:
                     graph.arrive(edge, gradient)
             return len(found) > count
@@ -232,9 +234,9 @@ class Rewinder:
         prepare: Callable[[Rerun, str], None] | None = None,
         spills: int = 0,
     ) -> tuple[bool, str | None]:
-        if call.has_lost_an_input:
-            return False, "an input that was too large to copy has been overwritten since"
         rerun, note = Rerun(self._context, state, call, seed), "" if seed is None else _OTHER_DRAWS
+        if call.has_lost_an_input:
+            note = f"{note} {_OTHER_INPUTS}".lstrip()
         if prepare:
             prepare(rerun, note)
         try:
@@ -284,6 +286,7 @@ class Rewinder:
     def _give_up(self, call: KeptCall, tensors: list[Tensor], phase: str, obstacle: str | None) -> None:
         name = call.callee.name if phase == "forward" else f"the backward of {call.callee.name}"
         why = _OTHER_NUMBERS if call.lacks_draws else _NOT_WHEN_EAGER if call.has_compiled else _NOT_AGAIN
+        why = _NOT_ON_OTHER_INPUTS if call.has_lost_an_input else why
         why = f"and could not be run again, because {obstacle}" if obstacle else why
         call.callee.obstacle = call.callee.obstacle or obstacle
         cause, is_shared = f"{name} made it, {why}", self.is_data_parallel

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ...tensors import torch_internals as internals
+from ...tensors.references import TensorRef
 from ..context import Context
 from ..ops.finite import all_finite, are_finite_on_host
 from ..ops.thread_state import ThreadState
@@ -52,6 +53,8 @@ class ThreadCalls:
         self.under_gradients: dict[KeptCall, None] | None = None
         #: A call has returned NaN in this step.
         self.has_nan = False
+        #: This step's bad sparse gradients, with their values. To add to one gives it new memory, with no mark.
+        self.sparse_gradients: dict[TensorRef, Tensor] = {}
 
 
 class Watcher:
@@ -95,7 +98,7 @@ class Watcher:
             if not (calls.has_updated and state.defers):
                 self.settle(state)
             calls.has_updated = calls.has_nan = False
-            calls.under_gradients = None
+            calls.under_gradients, calls.sparse_gradients = None, {}
             for call in calls.live:
                 may_wait = call.awaits_backward and not (call.is_watched or call.callee.allowance)
                 if call.step < step - (_STEPS_KEPT_FOR_BACKWARD if may_wait else _STEPS_KEPT):

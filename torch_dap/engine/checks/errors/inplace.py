@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ....tensors import torch_internals as internals
@@ -53,7 +54,7 @@ class InPlaceWrites:
     def note_write(self, operation: Operation) -> None:
         target, number = operation.target, operation.state.sequence_number
         if isinstance(target, Tensor) and (memory := memory_of(target)) is not None:
-            shapes = (tuple(target.shape), tuple(internals.base_of(target).shape))
+            shapes = (_shape_of(target), _shape_of(internals.base_of(target)))
             site = self._context.sites.here(sys._getframe(1))
             storage_id, version = id(memory.untyped_storage()), internals.version_of(target)
             write = _Write(operation.name, site, number, storage_id, shapes, version, target.requires_grad)
@@ -108,3 +109,8 @@ def _nodes_that_raise(outputs: Sequence[Any], message: str) -> Iterator[tuple[An
         for fault, saved in internals.saved_tensor_faults(node):
             if message in fault:
                 yield node, saved
+
+
+def _shape_of(tensor: Tensor) -> tuple[int, ...]:
+    """A strided nested tensor has none."""
+    return () if tensor.is_nested and tensor.layout is torch.strided else tuple(tensor.shape)
