@@ -60,10 +60,12 @@ class Operations:
         context, calls = self._context, state.calls
         context.plan.emit("before_write", Operation(context, state, info, args, kwargs))
         if calls and calls.live.calls and state.backward_frame is None and state.rerun is None:
-            is_recorded = is_grad_enabled() and any(each.requires_grad for each in tensors_in(args))
-            with context.shield():
+            with context.faults:
                 for _, target, _ in info.written(args, kwargs):
-                    calls.inputs.before_write(target, is_recorded, context.history.first_live_node)
+                    if not calls.inputs.is_unread(target):
+                        is_recorded = is_grad_enabled() and any(each.requires_grad for each in tensors_in(args))
+                        with context.shield():
+                            calls.inputs.before_write(target, is_recorded, context.history.first_live_node)
 
     def run_in_detail(
         self,

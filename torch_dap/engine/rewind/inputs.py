@@ -1,16 +1,19 @@
 """A program may overwrite a call's input before the backward, as `h += block(h)` does. A rerun needs the old values."""
 
 import weakref
-from itertools import takewhile
+from itertools import islice, takewhile
 
-from torch import Tensor
+from torch import Tensor, strided
 
+from ...tensors.torch_internals import in_transform
 from ..ops.finite import memory_of
 from ..ops.regions import Region
 from .calls import KeptCall, LiveCalls
 from .held_graphs import Allowance
 
-_MOST_BYTES, _MOST_LISTED = 64 << 20, 10_000
+_MOST_BYTES, _MOST_LISTED, _FEW = 16 << 20, 10_000, 8
+#: To copy an input of this size costs less than to ask at each write whether it is touched.
+_SMALL = 4096
 #: Of the inputs that lie in other parts of a written storage. To go on with all frames of a rollout would be quadratic.
 _MOST_FOLLOWED = 16
 #: A call, the position among its inputs, and where that lies in its storage.
@@ -25,6 +28,13 @@ class LiveInputs:
         #: By `id` of a storage.
         self._readers: dict[int, list[_Reader]] = {}
         self._last_backward = self._listed_to = self._count = self._bytes = 0
+
+    def is_unread(self, target: object) -> bool:
+        """The quick way, which runs no operation. False proves nothing."""
+        newest = next(reversed(self._live.calls), None)
+        if newest is None or newest.end_node != self._listed_to or type(target) is not Tensor or in_transform():
+            return False
+        return target.layout is strided and id(target.untyped_storage()) not in self._readers
 
     def before_write(self, target: Tensor, is_recorded: bool, last_backward: int) -> None:
         """`is_recorded` says that the write gets an autograd node. `last_backward` changes with each backward."""
@@ -42,14 +52,19 @@ class LiveInputs:
             # The input may now lead to the call's own graph, which would then never be freed.
             if is_recorded and not call.detach_input(position):
                 call.callee.allowance = call.callee.allowance or Allowance()
-            if not region.overlaps(written):
+            is_cheap = region.size <= _SMALL and self._bytes < _MOST_BYTES // 2
+            if not (is_cheap or region.overlaps(written)):
                 untouched.append((reference, position, region))
             elif not call.is_watched:
                 self._preserve(call, call.inputs[position])
-        self._readers[storage] = untouched[-_MOST_FOLLOWED:]
+        if untouched:
+            self._readers[storage] = untouched[-_MOST_FOLLOWED:]
 
     def _list_new_calls(self) -> None:
-        for call in reversed([*takewhile(lambda each: each.end_node > self._listed_to, reversed([*self._live.calls]))]):
+        newest = [*islice(reversed(self._live.calls), _FEW)]  # A copy, since a call may go at any moment.
+        if len(newest) == _FEW and newest[-1].end_node > self._listed_to:
+            newest = [*reversed(self._live.calls)]
+        for call in reversed([*takewhile(lambda each: each.end_node > self._listed_to, newest)]):
             self._listed_to, self._count = call.end_node, self._count + 1
             self._bytes += sum(_size_of(copy) for _, copy in call.copies.values())
             for position, tensor in enumerate(call.inputs):
