@@ -1,12 +1,13 @@
 """CPU time per training step, as a ratio to the plain run.
 
 python -m tests.benchmarks.overhead [--rounds N] [--turns N] [--only run|editor] [--variants REGEX]
-                                    [--device cuda] [WORKLOAD ...]
+                                    [--device cuda] [--keep-heap] [WORKLOAD ...]
 
 On a device it is wall time, and all variants hold their models there at once.
 """
 
 import argparse
+import os
 import re
 import socket
 import sys
@@ -81,7 +82,10 @@ if __name__ == "__main__":
     parser.add_argument("--only", choices=["run", "editor"])
     parser.add_argument("--variants", default="", help="a regular expression for their labels")
     parser.add_argument("--device", default="cpu", help="cuda, mps, or fake for the imitation")
+    parser.add_argument("--keep-heap", action="store_true", help="glibc gives no memory back, in any variant")
     options = parser.parse_args()
+    if options.keep_heap:  # How much it gives back is a matter of each process's luck, and costs page faults.
+        os.environ.update(MALLOC_TRIM_THRESHOLD_=str(1 << 31), MALLOC_MMAP_THRESHOLD_=str(32 << 20))
     for workload in options.workloads:
         for setting, start in {"run": without_an_editor, "editor": in_an_editor}.items():
             if options.only in (None, setting):
